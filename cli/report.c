@@ -1,7 +1,7 @@
 #include "base/size.h"
 #include "cli/commands.h"
 #include "cli/rollup.h"
-#include "planner/pool.h"
+#include "planner/model/pool.h"
 #include "report/ranks.h"
 #include "report/subject.h"
 #include "report/text.h"

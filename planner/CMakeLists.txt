@@ -10,10 +10,15 @@ foreach(name library.lua sandbox.lua policies/auto.lua policies/activations.lua 
   string(APPEND rows "    {\"${name}\", (const unsigned char[]){${bytes}}, ${size}},\n")
 endforeach()
 file(CONFIGURE OUTPUT lua_sources.c
-  CONTENT "#include \"planner/sandbox.h\"\n\nconst off_lua_source off_lua_sources[] = {\n${rows}    {0},\n};\n")
+  CONTENT "#include \"planner/policy/sandbox.h\"\n\nconst off_lua_source off_lua_sources[] = {\n${rows}    {0},\n};\n")
 
 add_library(off_planner STATIC
-  attempt.c booking.c bound.c casts.c choose.c coarse.c compare.c curve.c cycles.c dispatch.c explore.c fold.c generate.c grains.c homes.c host_plan.c host_split.c lp.c moves.c neighbour.c normal.c policy.c pool.c
-  problem.c refuse.c retime.c sandbox.c schedule.c search.c select.c show.c simulate.c solve.c variant.c view.c watchdog.c
-  ${CMAKE_CURRENT_BINARY_DIR}/lua_sources.c)
+  model/curve.c model/grains.c model/pool.c model/problem.c model/simulate.c
+  rewrite/casts.c rewrite/cycles.c rewrite/fold.c rewrite/host_split.c
+  bound/bound.c bound/coarse.c bound/lp.c bound/normal.c
+  search/attempt.c search/booking.c search/choose.c search/dispatch.c search/explore.c search/homes.c
+  search/host_plan.c search/moves.c search/neighbour.c search/refuse.c search/retime.c search/schedule.c
+  search/search.c search/select.c search/solve.c search/variant.c
+  policy/policy.c policy/sandbox.c policy/view.c policy/watchdog.c
+  compare.c generate.c show.c ${CMAKE_CURRENT_BINARY_DIR}/lua_sources.c)
 target_link_libraries(off_planner PUBLIC off_plans off_profile PRIVATE off::lua m)

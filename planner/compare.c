@@ -1,8 +1,8 @@
 /* Checks a plan against a profile, which may come from a later recording of the same script. */
 #include "base/size.h"
-#include "planner/fold.h"
-#include "planner/host_split.h"
 #include "planner/planner.h"
+#include "planner/rewrite/fold.h"
+#include "planner/rewrite/host_split.h"
 
 #include <string.h>
 

@@ -1,10 +1,10 @@
 /* From the user's options and a profile to a checked plan. */
 #include "base/size.h"
-#include "planner/casts.h"
-#include "planner/cycles.h"
-#include "planner/fold.h"
-#include "planner/host_plan.h"
-#include "planner/policy.h"
+#include "planner/policy/policy.h"
+#include "planner/rewrite/casts.h"
+#include "planner/rewrite/cycles.h"
+#include "planner/rewrite/fold.h"
+#include "planner/search/host_plan.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* A plan as people read it. */
 #include "base/size.h"
+#include "planner/model/problem.h"
 #include "planner/planner.h"
-#include "planner/problem.h"
 #include "plans/fields.h"
 
 #include <ctype.h>

@@ -1,6 +1,6 @@
 #include "report/course.h"
 
-#include "planner/simulate.h"
+#include "planner/model/simulate.h"
 
 #include <stdlib.h>
 

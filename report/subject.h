@@ -2,8 +2,8 @@
 #ifndef OFF_REPORT_SUBJECT_H
 #define OFF_REPORT_SUBJECT_H
 
-#include "planner/fold.h"
-#include "planner/host_split.h"
+#include "planner/rewrite/fold.h"
+#include "planner/rewrite/host_split.h"
 #include "report/measured.h"
 
 /* The parts of a footprint: the kinds of buffer, and these. */

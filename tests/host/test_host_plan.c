@@ -1,4 +1,4 @@
-#include "planner/host_split.h"
+#include "planner/rewrite/host_split.h"
 #include "tests/planner/plans.h"
 #include "tests/profiler/sample.h"
 #include "tests/testing.h"

@@ -1,7 +1,7 @@
 /* The bound and the search against every plan of small random problems. The plans are listed here, without the
  * planner's notion of gaps, and the plan checker says which are valid. `test_exhaustive FIRST COUNT` tries other seeds.
  */
-#include "planner/simulate.h"
+#include "planner/model/simulate.h"
 #include "tests/planner/plans.h"
 #include "tests/testing.h"
 

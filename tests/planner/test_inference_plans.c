@@ -1,4 +1,4 @@
-#include "planner/cycles.h"
+#include "planner/rewrite/cycles.h"
 #include "tests/planner/files.h"
 #include "tests/planner/plans.h"
 #include "tests/testing.h"

@@ -1,6 +1,6 @@
 /* The cap on time, cut down from its ten seconds. */
 #include "base/array.h"
-#include "planner/sandbox.h"
+#include "planner/policy/sandbox.h"
 #include "tests/testing.h"
 
 #include <sys/time.h>

@@ -1,7 +1,7 @@
 /* Tiny cases whose times can be worked out by hand, and the data structures against naive ones. */
-#include "planner/booking.h"
-#include "planner/host_cost.h"
-#include "planner/simulate.h"
+#include "planner/model/host_cost.h"
+#include "planner/model/simulate.h"
+#include "planner/search/booking.h"
 #include "tests/planner/profiles.h"
 #include "tests/testing.h"
 

@@ -1,0 +1,353 @@
+/* The bridge between a policy and the search. A Lua error jumps past C frames, so nothing here owns memory across a
+ * call into Lua. */
+#include "planner/policy/policy.h"
+
+#include "base/size.h"
+#include "planner/policy/view.h"
+#include "planner/rewrite/casts.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MOST_SEARCHES 64
+#define MOST_SIMULATIONS 4096
+#define BUILT_IN_FOLDER "policies/"
+
+/* Keys in the registry. */
+#define PLAN_FUNCTION "offplan.plan"
+#define OPTIONS "offplan.options"
+#define LABEL "offplan.label"
+#define PROFILE "offplan.profile"
+
+struct off_policy {
+    off_sandbox sandbox;
+    const off_planner_options *options;
+    const char *name, *label;
+    bool from_file, wrong_call;
+    char built_in_path[128];
+    /* While it plans. */
+    off_problem *problem;
+    off_solver *solver;
+    off_goal goal;
+    bool solved; /* `status`, `fault` and the search's result are those of the decisions as they stand */
+    offrt_status status;
+    offrt_error fault;
+    int searches, simulations;
+};
+
+static off_policy *planning(lua_State *lua) {
+    off_policy *policy = lua_touserdata(lua, lua_upvalueindex(1));
+    if (!policy->problem)
+        luaL_error(lua, "there is no profile yet; call this from the policy's plan function");
+    return policy;
+}
+
+typedef struct details {
+    int tier;
+    int32_t ahead;
+    bool recompute;
+} details;
+
+/* Of the value on top of the stack. */
+static bool read_recompute(lua_State *lua, int argument) {
+    luaL_argcheck(lua, lua_isboolean(lua, -1), argument, "recompute must be true or false");
+    return lua_toboolean(lua, -1);
+}
+
+static details read_details(lua_State *lua, const off_problem *problem, int32_t b) {
+    details d = {OFF_NO_TIER, OFF_ANY_DISTANCE, true};
+    if (lua_isnoneornil(lua, 2))
+        return d;
+    luaL_checktype(lua, 2, LUA_TTABLE);
+    for (lua_pushnil(lua); lua_next(lua, 2); lua_pop(lua, 1)) {
+        const char *key = lua_type(lua, -2) == LUA_TSTRING ? lua_tostring(lua, -2) : "";
+        if (strcmp(key, "ahead") == 0) {
+            int whole;
+            lua_Integer ahead = lua_tointegerx(lua, -1, &whole);
+            luaL_argcheck(lua, whole && ahead >= 0, 2, "ahead must be a whole number of ticks, 0 or more");
+            d.ahead = (int32_t)off_min(ahead, problem->tick_count);
+            continue;
+        }
+        if (strcmp(key, "recompute") == 0) {
+            d.recompute = read_recompute(lua, 2);
+            continue;
+        }
+        luaL_argcheck(lua, strcmp(key, "tier") == 0, 2, "its keys can be tier and ahead, and recompute");
+        d.tier = off_name_index(off_tier_names, OFF_TIERS, lua_tostring(lua, -1));
+        luaL_argcheck(lua, d.tier >= 0, 2, "tier must be 'host' or 'disk'");
+    }
+    const off_buffer *buffer = &problem->profile->step.buffers[b];
+    if (d.tier != OFF_NO_TIER && !off_tier_takes(problem->profile, (off_tier)d.tier, buffer->kind))
+        luaL_error(lua, "%s '%s' cannot go to the %s tier of this %s device", off_buffer_kind_names[buffer->kind],
+                   buffer->name, off_tier_names[d.tier], off_device_names[problem->profile->step.device]);
+    return d;
+}
+
+static void set_rule(off_gap *gap, off_rule rule, details d) {
+    if (gap->forced)
+        return;
+    gap->ahead = d.ahead;
+    gap->copies_only = !d.recompute;
+    gap->rule = gap->fetched && d.ahead >= gap->length ? OFF_STAY : rule;
+}
+
+static int decide(lua_State *lua, off_rule rule) {
+    off_policy *policy = planning(lua);
+    off_problem *problem = policy->problem;
+    int32_t b, g;
+    off_view_identify(lua, 1, &b, &g);
+    int32_t first = g < 0 ? problem->first_gap[b] : g, end = g < 0 ? problem->first_gap[b + 1] : g + 1;
+    b = g < 0 ? b : problem->gaps[g].buffer;
+    details d = read_details(lua, problem, b);
+    if ((g < 0 || d.tier != OFF_NO_TIER) && !problem->profile->step.buffers[b].updated_on_host)
+        problem->tier_rules[b] = (int8_t)d.tier;
+    for (off_gap *gap = problem->gaps + first; gap < problem->gaps + end; gap++) {
+        set_rule(gap, rule, d);
+        if (gap->twin >= 0)
+            set_rule(&problem->gaps[gap->twin], rule, d);
+    }
+    policy->solved = false;
+    return 0;
+}
+
+static int keep(lua_State *lua) {
+    return decide(lua, OFF_STAY);
+}
+
+static int offload(lua_State *lua) {
+    return decide(lua, OFF_GO);
+}
+
+static int allow(lua_State *lua) {
+    return decide(lua, OFF_OPEN);
+}
+
+static int recompute(lua_State *lua) {
+    off_policy *policy = planning(lua);
+    off_problem *problem = policy->problem;
+    int32_t b, g;
+    off_view_identify(lua, 1, &b, &g);
+    b = g < 0 ? b : problem->gaps[g].buffer;
+    const off_buffer *buffer = &problem->profile->step.buffers[b];
+    if (problem->recipe_gaps[b] < 0 || (g >= 0 && g != problem->recipe_gaps[b]))
+        return luaL_error(lua, "%s '%s' has no recipe%s; look at its field `recipe` first",
+                          off_buffer_kind_names[buffer->kind], buffer->name, g < 0 ? "" : " for this gap");
+    set_rule(&problem->gaps[problem->recipe_gaps[b]], OFF_REDO, (details){OFF_NO_TIER, OFF_ANY_DISTANCE, true});
+    policy->solved = false;
+    return 0;
+}
+
+static int cast(lua_State *lua) {
+    off_problem *problem = planning(lua)->problem;
+    int32_t b, g;
+    off_view_identify(lua, 1, &b, &g);
+    b = g < 0 ? b : problem->gaps[g].buffer;
+    int dtype = off_name_index(off_cast_names, OFF_CASTS, luaL_checkstring(lua, 2));
+    if (dtype < 0)
+        return luaL_error(lua, "cannot cast to '%s'; choose bfloat16, float16, float8_e4m3fn, float8_e5m2 or none",
+                          lua_tostring(lua, 2));
+    if (!problem->casts)
+        return luaL_error(lua, "weights are cast only for inference, and this profile is of training");
+    bool narrows = dtype != OFF_NO_CAST && off_cast_bytes((off_cast)dtype) < problem->float_sizes[b];
+    problem->casts[b] = narrows ? (off_cast)dtype : OFF_NO_CAST;
+    lua_pushboolean(lua, narrows);
+    return 1;
+}
+
+static void solve(off_policy *policy) {
+    if (!policy->solved)
+        policy->status = off_solve(policy->solver, policy->goal, &policy->fault);
+    policy->solved = true;
+}
+
+static int evaluate(lua_State *lua, bool open_may_go, bool may_recompute) {
+    off_policy *policy = planning(lua);
+    if (open_may_go ? ++policy->searches > MOST_SEARCHES : ++policy->simulations > MOST_SIMULATIONS)
+        return luaL_error(lua, "a policy may search %d times and simulate %d times", MOST_SEARCHES, MOST_SIMULATIONS);
+    policy->solved &= policy->goal.open_may_go == open_may_go && policy->goal.may_recompute == may_recompute;
+    policy->goal.may_recompute = may_recompute;
+    policy->goal.open_may_go = open_may_go;
+    off_plan figures = {0};
+    policy->sandbox.watchdog.paused = true;
+    solve(policy);
+    if (!policy->status)
+        off_solver_predict(policy->solver, &figures);
+    policy->sandbox.watchdog.paused = false;
+    if (policy->status) {
+        lua_pushnil(lua);
+        lua_pushstring(lua, policy->fault.message);
+        return 2;
+    }
+    off_view_push_figures(lua, &figures);
+    return 1;
+}
+
+static int search(lua_State *lua) {
+    bool may_recompute = true;
+    if (!lua_isnoneornil(lua, 1)) {
+        luaL_checktype(lua, 1, LUA_TTABLE);
+        for (lua_pushnil(lua); lua_next(lua, 1); lua_pop(lua, 1)) {
+            bool known = lua_type(lua, -2) == LUA_TSTRING && strcmp(lua_tostring(lua, -2), "recompute") == 0;
+            luaL_argcheck(lua, known, 1, "its only key can be recompute");
+            may_recompute = read_recompute(lua, 1);
+        }
+    }
+    return evaluate(lua, true, may_recompute);
+}
+
+static int simulate(lua_State *lua) {
+    return evaluate(lua, false, false);
+}
+
+static int parse_size(lua_State *lua) {
+    int64_t bytes;
+    offrt_error fault;
+    if (off_parse_size(luaL_checkstring(lua, 1), &bytes, &fault)) {
+        lua_pushnil(lua);
+        lua_pushstring(lua, fault.message);
+        return 2;
+    }
+    lua_pushinteger(lua, bytes);
+    return 1;
+}
+
+static int current_profile(lua_State *lua) {
+    planning(lua);
+    lua_getfield(lua, LUA_REGISTRYINDEX, PROFILE);
+    return 1;
+}
+
+/* Leaves on the stack the function that applies the settings. */
+static void open_library(lua_State *lua, off_policy *policy) {
+    static const luaL_Reg functions[] = {{"keep", keep},           {"offload", offload}, {"allow", allow},
+                                         {"recompute", recompute}, {"search", search},   {"simulate", simulate},
+                                         {"cast", cast},           {NULL, NULL}};
+    lua_newtable(lua);
+    lua_pushlightuserdata(lua, policy);
+    luaL_setfuncs(lua, functions, 1);
+    lua_setglobal(lua, "offplan");
+    off_sandbox_load(lua, "library.lua");
+    lua_pushcfunction(lua, parse_size);
+    lua_pushlightuserdata(lua, policy);
+    lua_pushcclosure(lua, current_profile, 1);
+    lua_call(lua, 2, 1);
+}
+
+static void push_built_in_names(lua_State *lua) {
+    luaL_Buffer names;
+    luaL_buffinit(lua, &names);
+    for (const off_lua_source *source = off_lua_sources; source->name; source++) {
+        if (strncmp(source->name, BUILT_IN_FOLDER, strlen(BUILT_IN_FOLDER)) != 0)
+            continue;
+        const char *name = source->name + strlen(BUILT_IN_FOLDER);
+        luaL_addlstring(&names, name, strcspn(name, "."));
+        luaL_addstring(&names, ", ");
+    }
+    luaL_pushresult(&names);
+}
+
+/* Pushes the policy's chunk, or else why the call is wrong. */
+static bool load_chunk(lua_State *lua, const off_policy *policy) {
+    if (policy->from_file) {
+        int result = luaL_loadfilex(lua, policy->name, "t");
+        if (result == LUA_ERRFILE)
+            lua_pushfstring(lua, "--policy: %s; check the path", lua_tostring(lua, -1));
+        else if (result != LUA_OK)
+            lua_error(lua);
+        return result == LUA_OK;
+    }
+    if (off_sandbox_load(lua, policy->built_in_path))
+        return true;
+    push_built_in_names(lua);
+    lua_pushfstring(lua, "there is no policy '%s'; choose %sor a FILE.lua", policy->name, lua_tostring(lua, -1));
+    return false;
+}
+
+static int refuse_call(lua_State *lua, off_policy *policy) {
+    policy->wrong_call = true;
+    off_describe(&policy->fault, OFFRT_INVALID, "%s", lua_tostring(lua, -1));
+    return 0;
+}
+
+static int load_policy(lua_State *lua) {
+    enum { SELF = 1, APPLY, POLICY };
+    off_policy *policy = lua_touserdata(lua, SELF);
+    open_library(lua, policy);
+    if (!load_chunk(lua, policy))
+        return refuse_call(lua, policy);
+    lua_call(lua, 0, 1);
+    lua_pushvalue(lua, APPLY);
+    lua_pushvalue(lua, POLICY);
+    /* Without its folder, so that the same policy gives the same plan from anywhere. */
+    lua_pushstring(lua, strchr(policy->name, '/') ? strrchr(policy->name, '/') + 1 : policy->name);
+    lua_newtable(lua);
+    for (size_t i = 0; i < policy->options->setting_count; i++) {
+        lua_pushstring(lua, policy->options->settings[i]);
+        lua_rawseti(lua, -2, (lua_Integer)i + 1);
+    }
+    lua_call(lua, 3, 2);
+    if (lua_isnil(lua, -2))
+        return refuse_call(lua, policy);
+    policy->label = luaL_checkstring(lua, -1);
+    lua_setfield(lua, LUA_REGISTRYINDEX, LABEL);
+    lua_setfield(lua, LUA_REGISTRYINDEX, OPTIONS);
+    lua_getfield(lua, POLICY, "plan");
+    lua_setfield(lua, LUA_REGISTRYINDEX, PLAN_FUNCTION);
+    return 0;
+}
+
+offrt_status off_policy_open(const off_planner_options *options, off_policy **out, bool *wrong_call, offrt_error *err) {
+    off_policy *policy = *out = calloc(1, sizeof *policy);
+    if (!policy)
+        return off_no_memory(err);
+    const char *name = options->policy ? options->policy : "auto", *suffix = strrchr(name, '.');
+    policy->options = options;
+    policy->name = name;
+    policy->from_file = strchr(name, '/') || (suffix && strcmp(suffix, ".lua") == 0);
+    snprintf(policy->built_in_path, sizeof policy->built_in_path, BUILT_IN_FOLDER "%.100s.lua", name);
+    policy->sandbox = (off_sandbox){.script = policy->from_file ? name : policy->built_in_path,
+                                    .message = options->message,
+                                    .context = options->context};
+    OFF_TRY(off_sandbox_open(&policy->sandbox, err));
+    OFF_TRY(off_sandbox_call(&policy->sandbox, load_policy, policy, err));
+    *wrong_call = policy->wrong_call;
+    return *wrong_call ? off_fail(err, OFFRT_INVALID, "%s", policy->fault.message) : OFFRT_OK;
+}
+
+const char *off_policy_label(const off_policy *policy) {
+    return policy->label;
+}
+
+static int call_plan(lua_State *lua) {
+    const off_policy *policy = lua_touserdata(lua, 1);
+    lua_getfield(lua, LUA_REGISTRYINDEX, PLAN_FUNCTION);
+    off_view_push(lua, policy->problem, policy->goal);
+    lua_pushvalue(lua, -1);
+    lua_setfield(lua, LUA_REGISTRYINDEX, PROFILE);
+    lua_getfield(lua, LUA_REGISTRYINDEX, OPTIONS);
+    lua_call(lua, 2, 0);
+    return 0;
+}
+
+offrt_status off_policy_run(off_policy *policy, off_problem *problem, off_solver *solver, off_goal goal,
+                            offrt_error *err) {
+    if (policy->problem) /* It has had its say on an earlier profile. */
+        policy->sandbox.message = NULL;
+    policy->problem = problem;
+    policy->solver = solver;
+    policy->solved = false;
+    policy->searches = policy->simulations = 0;
+    policy->goal = goal;
+    off_sandbox_allow(&policy->sandbox,
+                      (int64_t)problem->tick_count + problem->gap_count + problem->profile->step.buffer_count);
+    OFF_TRY(off_sandbox_call(&policy->sandbox, call_plan, policy, err));
+    solve(policy);
+    return policy->status ? off_fail(err, policy->status, "%s", policy->fault.message) : OFFRT_OK;
+}
+
+void off_policy_close(off_policy *policy) {
+    if (policy)
+        off_sandbox_close(&policy->sandbox);
+    free(policy);
+}

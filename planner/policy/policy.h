@@ -1,0 +1,23 @@
+/* Runs a policy written in Lua. docs/policies.md gives what it can see and call. */
+#ifndef OFF_POLICY_H
+#define OFF_POLICY_H
+
+#include "planner/planner.h"
+#include "planner/search/solve.h"
+
+typedef struct off_policy off_policy;
+
+/* Loads the policy and applies the settings. Close it whatever the result; the options must outlive it. */
+offrt_status off_policy_open(const off_planner_options *options, off_policy **out, bool *wrong_call, offrt_error *err);
+
+/* Its name and settings. */
+const char *off_policy_label(const off_policy *policy);
+
+/* Leaves the plan that the policy arrives at in the solver. */
+offrt_status off_policy_run(off_policy *policy, off_problem *problem, off_solver *solver, off_goal goal,
+                            offrt_error *err);
+
+/* Accepts NULL. */
+void off_policy_close(off_policy *policy);
+
+#endif
