@@ -1,5 +1,6 @@
 /* From the user's options and a profile to a checked plan. */
 #include "base/size.h"
+#include "planner/planner.h"
 #include "planner/policy/policy.h"
 #include "planner/rewrite/casts.h"
 #include "planner/rewrite/cycles.h"
@@ -125,8 +126,9 @@ static offrt_status assemble(off_solver *solver, const char *policy, off_plan *p
 
 /* One call of off_planner_generate, which plans several profiles if the host may update parameters. */
 typedef struct request {
-    const off_planner_options *options;
+    off_listener listener;
     limits wanted;
+    off_master master;
     off_policy *policy;
     /* For inference: the casts so far, for each of the profile's own buffers, and whether the latest plan added any. */
     off_cast *casts;
@@ -171,15 +173,17 @@ static offrt_status plan_profile(void *context, const off_profile *profile, int6
     if (!status && r->casts)
         status = allow_casts(&problem, err);
     if (!status)
-        status = off_solver_init(&solver, &problem, r->options, err);
+        status = off_solver_init(&solver, &problem, r->listener, err);
     if (!status)
         status = run_policy(r, &problem, &solver, err);
     if (!status)
         status = assemble(&solver, off_policy_label(r->policy), out, err);
-    if (status)
+    if (status) {
         off_plan_free(out);
-    else if (r->casts)
+        *out = (off_plan){.plain_peak_bytes = problem.plain_peak_bytes, .plain_step_s = solver.plain_step_s};
+    } else if (r->casts) {
         note_casts(r, &problem, out);
+    }
     off_solver_free(&solver);
     off_problem_free(&problem);
     off_folded_free(&folded);
@@ -203,18 +207,11 @@ static offrt_status plan_casts(request *r, const off_profile *profile, int64_t h
     return status;
 }
 
-static void note(const off_planner_options *options, const char *line) {
-    if (options->message)
-        options->message(options->context, line);
-}
-
 /* Only weights that a plan offloads are cast. That changes what is best offloaded, so it is planned again. */
 static offrt_status plan_inference(request *r, const off_profile *profile, int64_t host_bytes, off_plan *out,
                                    offrt_error *err) {
     off_pool pool = {0};
     off_profile laid_out;
-    if (r->options->host_update)
-        note(r->options, "--host-update has no effect on inference, which updates nothing");
     offrt_status status = OFF_TAKE(&pool, r->casts, profile->step.buffer_count)
                               ? off_lay_out_calls(profile, &pool, &laid_out, err)
                               : off_no_memory(err);
@@ -224,41 +221,70 @@ static offrt_status plan_inference(request *r, const off_profile *profile, int64
     for (int round = 0; !status && r->casts_grew && round < CAST_ROUNDS; round++)
         status = plan_casts(r, &laid_out, host_bytes, out, err);
     if (!status && inexact)
-        note(r->options, "the policy casts offloaded weights to a smaller dtype; results will not be exact");
+        off_note(r->listener, "the policy casts offloaded weights to a smaller dtype; results will not be exact");
     off_pool_free(&pool);
     return status;
 }
 
-static offrt_status read_options(const off_planner_options *options, limits *wanted, off_policy **policy,
-                                 bool *wrong_call, offrt_error *err) {
+static offrt_status parse_master(const off_planner_options *options, off_master *out, offrt_error *err) {
+    if (!options->master_dtype)
+        return OFFRT_OK;
+    if (!options->host_update)
+        return off_fail(err, OFFRT_INVALID, "--master-dtype is for updates on the host; add --host-update");
+    int index = off_name_index(off_master_names, OFF_MASTERS, options->master_dtype);
+    if (index < 0)
+        return off_fail(err, OFFRT_INVALID, "--master-dtype: '%.100s' is not float32, float64 or none",
+                        options->master_dtype);
+    *out = (off_master)index;
+    return OFFRT_OK;
+}
+
+/* The only place that reads the options' text. Close the request's policy whatever the result. */
+static offrt_status read_options(const off_planner_options *options, request *r, bool *wrong_call, offrt_error *err) {
     bool ignored;
     wrong_call = wrong_call ? wrong_call : &ignored;
-    *policy = NULL;
-    *wrong_call = parse_limits(options, wanted, err) != OFFRT_OK || off_host_check_options(options, err) != OFFRT_OK;
-    return *wrong_call ? OFFRT_INVALID : off_policy_open(options, policy, wrong_call, err);
+    *r = (request){.listener = {options->message, options->context}, .master = OFF_NO_MASTER};
+    *wrong_call = parse_limits(options, &r->wanted, err) || parse_master(options, &r->master, err);
+    if (*wrong_call)
+        return OFFRT_INVALID;
+    return off_policy_open(options->policy ? options->policy : "auto", options->settings, options->setting_count,
+                           r->listener, &r->policy, wrong_call, err);
 }
 
 offrt_status off_planner_check_options(const off_planner_options *options, bool *wrong_call, offrt_error *err) {
-    limits wanted;
-    off_policy *policy;
-    offrt_status status = read_options(options, &wanted, &policy, wrong_call, err);
-    off_policy_close(policy);
+    request r;
+    offrt_status status = read_options(options, &r, wrong_call, err);
+    off_policy_close(r.policy);
     return status;
+}
+
+static offrt_status plan_request(request *r, const off_profile *profile, bool host_update, off_plan *out,
+                                 offrt_error *err) {
+    bool on_cpu = profile->step.device == OFF_DEVICE_CPU, inference = profile->step.inference;
+    int64_t local_ranks = profile->rank_count ? profile->rank_count : 1; /* The free memory is one rank's already. */
+    int64_t host_bytes =
+        r->wanted.host_bytes >= 0 ? r->wanted.host_bytes / local_ranks : profile->host_free_bytes / 5 * 4;
+    if (r->wanted.host_bytes >= 0 && on_cpu)
+        off_note(r->listener, "--host-limit has no effect on the CPU, where --limit bounds the memory");
+    if (host_update && (inference || on_cpu))
+        off_note(r->listener, "--host-update has no effect on %s",
+                 inference ? "inference, which updates nothing"
+                           : "the CPU, where every update is on the host already, and exact");
+    if (inference)
+        return plan_inference(r, profile, host_bytes, out, err);
+    if (!host_update || on_cpu)
+        return plan_profile(r, profile, host_bytes, out, err);
+    off_host_request shares = {plan_profile, r, host_bytes, r->master, r->wanted.form == AT_LEAST, r->listener};
+    return off_host_plan(profile, shares, out, err);
 }
 
 offrt_status off_planner_generate(const off_profile *profile, const off_planner_options *options, off_plan *out,
                                   bool *wrong_call, offrt_error *err) {
-    request r = {.options = options};
+    request r;
     *out = (off_plan){0};
-    offrt_status status = read_options(options, &r.wanted, &r.policy, wrong_call, err);
-    if (!status && options->host_limit && profile->step.device == OFF_DEVICE_CPU)
-        note(options, "--host-limit has no effect on the CPU, where --limit bounds the memory");
-    int64_t local_ranks = profile->rank_count ? profile->rank_count : 1; /* The free memory is one rank's already. */
-    int64_t host_bytes =
-        r.wanted.host_bytes >= 0 ? r.wanted.host_bytes / local_ranks : profile->host_free_bytes / 5 * 4;
+    offrt_status status = read_options(options, &r, wrong_call, err);
     if (!status)
-        status = profile->step.inference ? plan_inference(&r, profile, host_bytes, out, err)
-                                         : off_host_plan(profile, options, host_bytes, plan_profile, &r, out, err);
+        status = plan_request(&r, profile, options->host_update, out, err);
     off_policy_close(r.policy);
     return status;
 }

@@ -22,7 +22,8 @@
 
 struct off_policy {
     off_sandbox sandbox;
-    const off_planner_options *options;
+    const char *const *settings;
+    size_t setting_count;
     const char *name, *label;
     bool from_file, wrong_call;
     char built_in_path[128];
@@ -282,8 +283,8 @@ static int load_policy(lua_State *lua) {
     /* Without its folder, so that the same policy gives the same plan from anywhere. */
     lua_pushstring(lua, strchr(policy->name, '/') ? strrchr(policy->name, '/') + 1 : policy->name);
     lua_newtable(lua);
-    for (size_t i = 0; i < policy->options->setting_count; i++) {
-        lua_pushstring(lua, policy->options->settings[i]);
+    for (size_t i = 0; i < policy->setting_count; i++) {
+        lua_pushstring(lua, policy->settings[i]);
         lua_rawseti(lua, -2, (lua_Integer)i + 1);
     }
     lua_call(lua, 3, 2);
@@ -297,18 +298,20 @@ static int load_policy(lua_State *lua) {
     return 0;
 }
 
-offrt_status off_policy_open(const off_planner_options *options, off_policy **out, bool *wrong_call, offrt_error *err) {
+offrt_status off_policy_open(const char *name, const char *const *settings, size_t setting_count, off_listener listener,
+                             off_policy **out, bool *wrong_call, offrt_error *err) {
     off_policy *policy = *out = calloc(1, sizeof *policy);
     if (!policy)
         return off_no_memory(err);
-    const char *name = options->policy ? options->policy : "auto", *suffix = strrchr(name, '.');
-    policy->options = options;
+    const char *suffix = strrchr(name, '.');
+    policy->settings = settings;
+    policy->setting_count = setting_count;
     policy->name = name;
     policy->from_file = strchr(name, '/') || (suffix && strcmp(suffix, ".lua") == 0);
     snprintf(policy->built_in_path, sizeof policy->built_in_path, BUILT_IN_FOLDER "%.100s.lua", name);
     policy->sandbox = (off_sandbox){.script = policy->from_file ? name : policy->built_in_path,
-                                    .message = options->message,
-                                    .context = options->context};
+                                    .message = listener.message,
+                                    .context = listener.context};
     OFF_TRY(off_sandbox_open(&policy->sandbox, err));
     OFF_TRY(off_sandbox_call(&policy->sandbox, load_policy, policy, err));
     *wrong_call = policy->wrong_call;

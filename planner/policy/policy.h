@@ -2,13 +2,14 @@
 #ifndef OFF_POLICY_H
 #define OFF_POLICY_H
 
-#include "planner/planner.h"
 #include "planner/search/solve.h"
 
 typedef struct off_policy off_policy;
 
-/* Loads the policy and applies the settings. Close it whatever the result; the options must outlive it. */
-offrt_status off_policy_open(const off_planner_options *options, off_policy **out, bool *wrong_call, offrt_error *err);
+/* Loads a built-in policy or a file, and applies the settings. Close it whatever the result; the name must outlive it.
+ */
+offrt_status off_policy_open(const char *name, const char *const *settings, size_t setting_count, off_listener listener,
+                             off_policy **out, bool *wrong_call, offrt_error *err);
 
 /* Its name and settings. */
 const char *off_policy_label(const off_policy *policy);

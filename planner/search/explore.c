@@ -32,7 +32,7 @@ static const uint8_t grains[] = {OFF_CHEAP, OFF_INNER};
 
 typedef struct explorer {
     const off_problem *problem;
-    const off_planner_options *options;
+    off_listener listener;
     off_attempt *best;
     int64_t limit_bytes, effort;
     int first_openings;
@@ -49,13 +49,11 @@ static int64_t size_of(const off_problem *problem) {
 }
 
 static void note_trial(explorer *e, const off_attempt *a) {
-    if (size_of(e->problem) < SLOW_SIZE || !e->options->message)
+    if (size_of(e->problem) < SLOW_SIZE)
         return;
     e->fastest_s = e->trials ? fmin(e->fastest_s, a->search.best_step_s) : a->search.best_step_s;
-    char line[100];
-    snprintf(line, sizeof line, "planning %d buffers: trial %lld, the best step so far takes %.4g s",
+    off_note(e->listener, "planning %d buffers: trial %lld, the best step so far takes %.4g s",
              e->problem->profile->step.buffer_count, (long long)++e->trials, e->fastest_s);
-    e->options->message(e->options->context, line);
 }
 
 static void open_transfers(explorer *e, off_attempt *a) {
@@ -195,10 +193,9 @@ static offrt_status choose_recipes(explorer *e, off_attempt *first, const float 
     return vary_recipes(e, err);
 }
 
-offrt_status off_explore(off_attempt **best, const float *shares, const off_planner_options *options,
-                         offrt_error *err) {
+offrt_status off_explore(off_attempt **best, const float *shares, off_listener listener, offrt_error *err) {
     off_attempt *first = *best;
-    explorer e = {.problem = first->variant.original, .options = options, .limit_bytes = first->search.limit_bytes};
+    explorer e = {.problem = first->variant.original, .listener = listener, .limit_bytes = first->search.limit_bytes};
     off_pool pool = {0};
     int64_t useful = 12 * OFF_OPENINGS + e.problem->gap_count, size = size_of(e.problem);
     e.effort = off_max(LEAST_EFFORT, off_min(off_min(MOST_EFFORT, useful), EFFORT(size)));

@@ -5,8 +5,6 @@
 #include "planner/rewrite/host_split.h"
 
 #include <math.h>
-#include <stdarg.h>
-#include <string.h>
 
 /* Exact results are given up only for a step that is this much shorter. */
 #define LEAST_GAIN 0.01
@@ -14,9 +12,7 @@
 #define FINEST_PARTS 16
 
 typedef struct choice {
-    off_plan_once *once;
-    void *context;
-    int64_t host_limit_bytes;
+    off_host_request request;
     off_split split;
     double most_share;            /* of the candidates, that the host has room for */
     uint64_t tried[FINEST_PARTS]; /* a hash of each set of slices so far */
@@ -26,35 +22,12 @@ typedef struct choice {
     double lower_bound_s;
 } choice;
 
-static int master_of(const off_planner_options *options) {
-    return options->master_dtype ? off_name_index(off_master_names, OFF_MASTERS, options->master_dtype) : OFF_NO_MASTER;
-}
-
-offrt_status off_host_check_options(const off_planner_options *options, offrt_error *err) {
-    if (options->master_dtype && !options->host_update)
-        return off_fail(err, OFFRT_INVALID, "--master-dtype is for updates on the host; add --host-update");
-    if (master_of(options) < 0)
-        return off_fail(err, OFFRT_INVALID, "--master-dtype: '%.100s' is not float32, float64 or none",
-                        options->master_dtype);
-    return OFFRT_OK;
-}
-
-__attribute__((format(printf, 2, 3))) static void note(const off_planner_options *options, const char *format, ...) {
-    char line[300];
-    va_list values;
-    va_start(values, format);
-    vsnprintf(line, sizeof line, format, values);
-    va_end(values);
-    if (options->message)
-        options->message(options->context, line);
-}
-
 /* A slice's weights and gradients need homes, besides what it keeps outside the tier. */
 static void measure_room(choice *c) {
     double needed_bytes = 0;
     for (const off_slice *slice = c->split.slices; slice < c->split.slices + c->split.slice_count; slice++)
         needed_bytes += (double)(slice->kept_bytes + 2 * slice->weight_bytes);
-    c->most_share = fmin((double)c->host_limit_bytes / needed_bytes, 1);
+    c->most_share = fmin((double)c->request.host_limit_bytes / needed_bytes, 1);
 }
 
 /* Spreads the host's slices evenly among the device's, so that the link carries state for the next ones while the host
@@ -94,16 +67,16 @@ static offrt_status try_share(choice *c, double share, offrt_error *err) {
     if (share <= 0 || share > 1 || !is_new(c, choose_slices(&c->split, share * c->most_share)))
         return OFFRT_OK;
     OFF_TRY(off_split_apply(&c->split, err));
-    if (c->split.host_state_bytes > off_min(c->host_limit_bytes, OFF_MAX_BYTES))
+    if (c->split.host_state_bytes > off_min(c->request.host_limit_bytes, OFF_MAX_BYTES))
         return OFFRT_OK;
     off_plan plan;
     offrt_error fault;
-    offrt_status status =
-        c->once(c->context, &c->split.profile, c->host_limit_bytes - c->split.host_state_bytes, &plan, &fault);
+    offrt_status status = c->request.once(c->request.context, &c->split.profile,
+                                          c->request.host_limit_bytes - c->split.host_state_bytes, &plan, &fault);
     if (status != OFFRT_OK)
         return status == OFFRT_OVER_LIMIT ? OFFRT_OK : off_fail(err, status, "%s", fault.message);
     plan.host_state_bytes = c->split.host_state_bytes;
-    plan.host_limit_bytes = c->host_limit_bytes;
+    plan.host_limit_bytes = c->request.host_limit_bytes;
     c->lower_bound_s = fmin(c->lower_bound_s, plan.lower_bound_s);
     if (c->best_share == 0 || is_better(&plan, &c->best, 0)) {
         off_plan loser = c->best;
@@ -128,7 +101,7 @@ static offrt_status try_shares(choice *c, offrt_error *err) {
     return OFFRT_OK;
 }
 
-static void announce(const off_plan *plan, const off_planner_options *options) {
+static void announce(const off_plan *plan, off_listener listener) {
     int64_t weight_bytes = 0;
     int count = 0;
     for (const off_buffer *buffer = plan->step.buffers; buffer < plan->step.buffers + plan->step.buffer_count; buffer++)
@@ -136,59 +109,55 @@ static void announce(const off_plan *plan, const off_planner_options *options) {
             weight_bytes += buffer->size_bytes;
             count++;
         }
-    note(options, "the host updates %d parameter%s (%s), with %s of state; results will be close but not bit-identical",
-         count, count == 1 ? "" : "s", off_size(weight_bytes).text, off_size(plan->host_state_bytes).text);
+    off_note(listener,
+             "the host updates %d parameter%s (%s), with %s of state; results will be close but not bit-identical",
+             count, count == 1 ? "" : "s", off_size(weight_bytes).text, off_size(plan->host_state_bytes).text);
 }
 
-/* Replaces `plan`, the one without host updates, which may be empty. The plain run is the same for both. */
-static offrt_status adopt_best(choice *c, const off_planner_options *options, off_plan *plan, offrt_error *err) {
-    if (!plan->step.tick_count)
-        OFF_TRY(off_planner_generate(c->split.original, &(off_planner_options){.limit = "1000%"}, plan, NULL, err));
+/* Replaces `plan`, the one without host updates, which may have only its plain figures. The plain run is the same for
+ * both. */
+static void adopt_best(choice *c, off_plan *plan) {
     c->best.plain_peak_bytes = plan->plain_peak_bytes;
     c->best.plain_step_s = plan->plain_step_s;
     c->best.lower_bound_s = c->lower_bound_s;
-    c->best.master = master_of(options);
+    c->best.master = c->request.master;
     off_plan_free(plan);
     *plan = c->best;
     c->best = (off_plan){0};
-    announce(plan, options);
-    return OFFRT_OK;
+    announce(plan, c->request.listener);
 }
 
 /* `status` and `err` come from the plan without host updates, and stand unless there is a better one. */
-static offrt_status improve(choice *c, const off_planner_options *options, offrt_status status, off_plan *plan,
-                            offrt_error *err) {
+static offrt_status improve(choice *c, offrt_status status, off_plan *plan, offrt_error *err) {
     if (!c->split.slice_count) {
-        note(options, "--host-update has no effect: the recording found no parameter that the host could update");
+        off_note(c->request.listener,
+                 "--host-update has no effect: the recording found no parameter that the host could update");
         return status;
     }
-    bool wants_least = options->limit && strcasestr(options->limit, "min");
-    if (!status && !wants_least && plan->predicted_step_s * (1 - LEAST_GAIN) <= plan->plain_step_s) {
-        note(options, "nothing is updated on the host, since this limit costs no time; results will be exact");
+    if (!status && !c->request.wants_least && plan->predicted_step_s * (1 - LEAST_GAIN) <= plan->plain_step_s) {
+        off_note(c->request.listener,
+                 "nothing is updated on the host, since this limit costs no time; results will be exact");
         return OFFRT_OK;
     }
     c->lower_bound_s = status ? INFINITY : plan->lower_bound_s;
     OFF_TRY(try_shares(c, err));
-    if (c->best_share > 0 && (status || is_better(&c->best, plan, LEAST_GAIN)))
-        return adopt_best(c, options, plan, err);
+    if (c->best_share > 0 && (status || is_better(&c->best, plan, LEAST_GAIN))) {
+        adopt_best(c, plan);
+        return OFFRT_OK;
+    }
     if (!status)
-        note(options, "nothing is updated on the host, since %s; results will be exact",
-             c->best_share > 0 ? "that would not be faster at this limit" : "the host limit leaves no room for it");
+        off_note(c->request.listener, "nothing is updated on the host, since %s; results will be exact",
+                 c->best_share > 0 ? "that would not be faster at this limit" : "the host limit leaves no room for it");
     return status;
 }
 
-offrt_status off_host_plan(const off_profile *profile, const off_planner_options *options, int64_t host_limit_bytes,
-                           off_plan_once *once, void *context, off_plan *out, offrt_error *err) {
-    if (options->host_update && profile->step.device == OFF_DEVICE_CPU)
-        note(options, "--host-update has no effect on the CPU, where every update is on the host already, and exact");
-    offrt_status status = once(context, profile, host_limit_bytes, out, err);
-    if (!options->host_update || profile->step.device == OFF_DEVICE_CPU || (status && status != OFFRT_OVER_LIMIT))
+offrt_status off_host_plan(const off_profile *profile, off_host_request request, off_plan *out, offrt_error *err) {
+    offrt_status status = request.once(request.context, profile, request.host_limit_bytes, out, err);
+    if (status && status != OFFRT_OVER_LIMIT)
         return status;
-    if (status)
-        *out = (off_plan){0};
-    choice c = {.once = once, .context = context, .host_limit_bytes = host_limit_bytes};
-    offrt_status ready = off_split_init(&c.split, profile, master_of(options), err);
-    status = ready ? ready : improve(&c, options, status, out, err);
+    choice c = {.request = request};
+    offrt_status ready = off_split_init(&c.split, profile, request.master, err);
+    status = ready ? ready : improve(&c, status, out, err);
     if (status)
         off_plan_free(out);
     off_plan_free(&c.best);

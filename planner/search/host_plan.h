@@ -2,18 +2,23 @@
 #ifndef OFF_HOST_PLAN_H
 #define OFF_HOST_PLAN_H
 
-#include "planner/planner.h"
+#include "planner/model/listener.h"
+#include "plans/plan.h"
+#include "profiler/store/profile.h"
 
-/* Plans one profile, with this much room in the host tier. On failure there is nothing to free. */
-typedef offrt_status off_plan_once(void *context, const off_profile *profile, int64_t host_limit_bytes, off_plan *out,
-                                   offrt_error *err);
+typedef struct off_host_request {
+    /* Plans one profile, with this much room in the host tier. After a failure there is nothing to free, and after
+     * OFFRT_OVER_LIMIT the plan has only the figures of the plain run. */
+    offrt_status (*once)(void *context, const off_profile *profile, int64_t host_limit_bytes, off_plan *out,
+                         offrt_error *err);
+    void *context;
+    int64_t host_limit_bytes;
+    off_master master;
+    bool wants_least; /* a lower limit, rather than a faster step */
+    off_listener listener;
+} off_host_request;
 
-/* Checks host_update and master_dtype. Any failure is a wrong call. */
-offrt_status off_host_check_options(const off_planner_options *options, offrt_error *err);
-
-/* Calls `once` on the profile itself and then, if the options allow it, on a few with part of the update on the host.
- * Gives the best of the plans. The options must have passed their check. */
-offrt_status off_host_plan(const off_profile *profile, const off_planner_options *options, int64_t host_limit_bytes,
-                           off_plan_once *once, void *context, off_plan *out, offrt_error *err);
+/* Calls `once` on the profile itself, and then on a few with part of the update on the host. Gives the best plan. */
+offrt_status off_host_plan(const off_profile *profile, off_host_request request, off_plan *out, offrt_error *err);
 
 #endif

@@ -3,16 +3,23 @@
 #include "planner/bound/bound.h"
 #include "planner/search/explore.h"
 
-offrt_status off_solver_init(off_solver *solver, const off_problem *problem, const off_planner_options *options,
-                             offrt_error *err) {
-    *solver = (off_solver){.problem = problem, .options = options, .bound_limit_bytes = -1};
+static off_timing play_in_full(off_solver *s) {
+    int laps = s->problem->tick_count + s->problem->gap_count < 100000 ? 12 : 4;
+    return off_simulate(s->simulator, &s->script, (off_conditions){laps, INT32_MAX, 1});
+}
+
+offrt_status off_solver_init(off_solver *solver, const off_problem *problem, off_listener listener, offrt_error *err) {
+    *solver = (off_solver){.problem = problem, .listener = listener, .bound_limit_bytes = -1};
     solver->simulator = off_simulator_new(problem, &solver->pool);
     OFF_TAKE(&solver->pool, solver->script.actions, problem->most_actions);
     OFF_TAKE(&solver->pool, solver->script.first_action, problem->tick_count);
     OFF_TAKE(&solver->pool, solver->chosen, problem->profile->step.buffer_count);
     OFF_TAKE(&solver->pool, solver->order, problem->profile->step.buffer_count);
     OFF_TAKE(&solver->pool, solver->shares, problem->profile->step.buffer_count);
-    return solver->pool.failed ? off_no_memory(err) : OFFRT_OK;
+    if (solver->pool.failed)
+        return off_no_memory(err);
+    solver->plain_step_s = play_in_full(solver).step_s; /* The script is still empty. */
+    return OFFRT_OK;
 }
 
 void off_solver_free(off_solver *solver) {
@@ -59,7 +66,7 @@ offrt_status off_solve(off_solver *solver, off_goal goal, offrt_error *err) {
     bool guided = has_choice_of_recipes(s);
     if (guided)
         OFF_TRY(relax(s, err));
-    return off_explore(&s->best, guided ? s->shares : NULL, s->options, err);
+    return off_explore(&s->best, guided ? s->shares : NULL, s->listener, err);
 }
 
 offrt_status off_solver_bound(off_solver *solver, off_plan *figures, offrt_error *err) {
@@ -78,13 +85,10 @@ void off_solver_predict(off_solver *solver, off_plan *figures) {
     off_search *search = &s->best->search;
     off_scheduler *scheduler = &search->scheduler;
     const off_problem *problem = s->problem;
-    off_conditions in_full = {problem->tick_count + problem->gap_count < 100000 ? 12 : 4, INT32_MAX, 1};
-    for (int32_t t = 0; t <= problem->tick_count; t++)
-        s->script.first_action[t] = 0;
-    figures->plain_step_s = off_simulate(s->simulator, &s->script, in_full).step_s;
     off_moves_script(&search->best, search->problem, &scheduler->script, scheduler->order);
     off_variant_flatten(&s->best->variant, &scheduler->script, &s->script, s->order);
-    off_timing timing = off_simulate(s->simulator, &s->script, in_full);
+    off_timing timing = play_in_full(s);
+    figures->plain_step_s = s->plain_step_s;
     figures->predicted_step_s = timing.step_s;
     figures->predicted_stall_s = timing.stall_s;
     figures->limit_bytes = search->limit_bytes;

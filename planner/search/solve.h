@@ -2,12 +2,13 @@
 #ifndef OFF_SOLVE_H
 #define OFF_SOLVE_H
 
-#include "planner/planner.h"
+#include "planner/model/listener.h"
 #include "planner/search/attempt.h"
 
 typedef struct off_solver {
     const off_problem *problem;
-    const off_planner_options *options;
+    off_listener listener;
+    double plain_step_s;
     off_attempt *best;
     off_goal goal; /* of the latest call */
     /* The linear program's latest solution. */
@@ -22,8 +23,7 @@ typedef struct off_solver {
 } off_solver;
 
 /* Free the solver whatever the result. */
-offrt_status off_solver_init(off_solver *solver, const off_problem *problem, const off_planner_options *options,
-                             offrt_error *err);
+offrt_status off_solver_init(off_solver *solver, const off_problem *problem, off_listener listener, offrt_error *err);
 void off_solver_free(off_solver *solver);
 
 /* OFFRT_OVER_LIMIT gives the smallest limit that would do, and what forces it. */
