@@ -68,6 +68,7 @@ lint: configure
 	@scripts/system-packages lint
 	@scripts/environment $(venv) $(TORCH) lint
 	$(call files,'*.c' '*.h' '*.cpp') clang-format --dry-run --Werror
+	$(call files,'*.c' '*.h' '*.cpp') $(python) scripts/check_includes.py
 	$(python) -m ruff check
 	$(python) -m ruff format --check
 	$(call files,'*.lua') luacheck --quiet --no-color
