@@ -1,4 +1,5 @@
 add_subdirectory(devices)
 add_subdirectory(host)
+add_subdirectory(heap)
 add_subdirectory(core)
 add_subdirectory(binding)

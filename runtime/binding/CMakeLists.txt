@@ -1,6 +1,3 @@
-add_library(off_heap STATIC heap.c redirect.c sweeper.c)
-target_link_libraries(off_heap PUBLIC off_base Threads::Threads)
-
 find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
 if(NOT Python_FOUND)
   message(STATUS "Python's headers were not found: building without the Python package")

@@ -5,8 +5,8 @@
 #include <Python.h>
 
 #include "profiler/recorder/recorder.h"
-#include "runtime/binding/sweeper.h"
 #include "runtime/core/runtime.h"
+#include "runtime/heap/sweeper.h"
 
 /* Of PyTorch's CPU blocks. Kernels are chosen by an address modulo this, so a move must keep it. */
 #define OFF_CPU_ALIGNMENT 64

@@ -1,7 +1,7 @@
 /* What the binding needs of PyTorch's libraries and Python does not offer. It is linked against none of them. */
 #include "runtime/binding/binding.h"
 
-#include "runtime/binding/redirect.h"
+#include "runtime/heap/redirect.h"
 
 #include <dlfcn.h>
 #include <link.h>

@@ -4,8 +4,8 @@
 #include "base/file.h"
 #include "base/numbers.h"
 #include "base/size.h"
-#include "runtime/binding/heap.h"
-#include "runtime/binding/redirect.h"
+#include "runtime/heap/heap.h"
+#include "runtime/heap/redirect.h"
 
 #include <malloc.h>
 

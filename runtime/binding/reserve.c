@@ -7,8 +7,8 @@
 
 #include "base/numbers.h"
 #include "base/size.h"
-#include "runtime/binding/redirect.h"
-#include "runtime/devices/cuda_heap.h"
+#include "runtime/heap/cuda_heap.h"
+#include "runtime/heap/redirect.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

@@ -4,7 +4,6 @@ add_library(
   cuda.c
   cuda_arena.c
   cuda_driver.c
-  cuda_heap.c
   cuda_lanes.c
   cuda_marks.c
   cuda_staging.c
@@ -14,7 +13,6 @@ add_library(
   cuda_streams.c
   device.c
   disk_tier.c
-  heap_pages.c
   host_memory.c
   nvml.c
   spill_file.c

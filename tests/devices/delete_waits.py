@@ -47,9 +47,8 @@ def suite_passes(variant: Variant, compile_command: list[str], link_inputs: list
 
 
 def main(root: str, cuda_include: str, compiler: str, *link_inputs: str) -> None:
-    # The stopwatch orders nothing that a result depends on, and the heap has a suite of its own.
-    others = ("cuda_stopwatch.c", "cuda_heap.c")
-    paths = sorted(path for path in Path(root, "runtime/devices").glob("cuda*.c") if path.name not in others)
+    # The stopwatch orders nothing that a result depends on.
+    paths = sorted(path for path in Path(root, "runtime/devices").glob("cuda*.c") if path.name != "cuda_stopwatch.c")
     variants = [variant for path in paths for variant in deletions(path)]
     for name in DRIVER_CALLS:
         found = sum(name in variant.place for variant in variants)

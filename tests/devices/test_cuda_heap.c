@@ -1,5 +1,5 @@
 /* The GPU's heap on the mock, which reports races on physical memory, whichever addresses reach it. */
-#include "runtime/devices/cuda_heap.h"
+#include "runtime/heap/cuda_heap.h"
 #include "tests/devices/gpu_fixture.h"
 
 #include <cuda.h>

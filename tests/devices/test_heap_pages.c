@@ -1,6 +1,6 @@
 /* Where the blocks of a GPU's heap go. A layout has a letter for each page: free, used, or in a chunk that is absent.
  */
-#include "runtime/devices/heap_pages.h"
+#include "runtime/heap/heap_pages.h"
 #include "tests/testing.h"
 
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 
 #include "base/array.h"
 #include "base/numbers.h"
-#include "runtime/binding/heap.h"
+#include "runtime/heap/heap.h"
 
 #include <pthread.h>
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* The sweeper, over a device whose disk hangs until it is let go. */
-#include "runtime/binding/sweeper.h"
+#include "runtime/heap/sweeper.h"
 
 #include "base/numbers.h"
 

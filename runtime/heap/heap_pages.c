@@ -1,4 +1,4 @@
-#include "runtime/devices/heap_pages.h"
+#include "runtime/heap/heap_pages.h"
 
 #include "base/numbers.h"
 

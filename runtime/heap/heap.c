@@ -1,4 +1,4 @@
-#include "runtime/binding/heap.h"
+#include "runtime/heap/heap.h"
 
 #include "base/numbers.h"
 

@@ -1,4 +1,4 @@
-#include "runtime/binding/redirect.h"
+#include "runtime/heap/redirect.h"
 
 #include <link.h>
 #include <stdint.h>

@@ -1,7 +1,7 @@
-#include "runtime/binding/sweeper.h"
+#include "runtime/heap/sweeper.h"
 
 #include "base/numbers.h"
-#include "runtime/binding/heap.h"
+#include "runtime/heap/heap.h"
 
 #include <pthread.h>
 #include <semaphore.h>

@@ -1,10 +1,10 @@
-#include "runtime/devices/cuda_heap.h"
+#include "runtime/heap/cuda_heap.h"
 
 #include "base/array.h"
 #include "base/numbers.h"
 #include "base/size.h"
 #include "runtime/devices/cuda_driver.h"
-#include "runtime/devices/heap_pages.h"
+#include "runtime/heap/heap_pages.h"
 
 #include <stdlib.h>
 
