@@ -41,6 +41,11 @@ typedef struct off_tick {
     int64_t input_bytes;  /* the size of an outermost module call's arguments; otherwise 0 */
 } off_tick;
 
+/* Whether a rank may do without a tick of this kind that others have, as when only the first one logs or evaluates. */
+static inline bool off_tick_is_optional(offrt_tick_kind kind) {
+    return kind == OFFRT_TICK_OPERATION || kind == OFFRT_TICK_ENTER || kind == OFFRT_TICK_EXIT;
+}
+
 /* The buffer must be on the device throughout the intervals first..last. Never wraps: first <= last. */
 typedef struct off_use {
     int32_t first, last;

@@ -13,9 +13,4 @@ offrt_status off_ranks_describe(off_profile *profile, off_rank rank, offrt_error
  * whatever the result. */
 offrt_status off_ranks_merge(off_profile *profiles, int32_t count, off_profile *out, offrt_error *err);
 
-/* Whether a rank may do without a tick of this kind that others have, as when only the first one logs or evaluates. */
-static inline bool off_tick_is_optional(offrt_tick_kind kind) {
-    return kind == OFFRT_TICK_OPERATION || kind == OFFRT_TICK_ENTER || kind == OFFRT_TICK_EXIT;
-}
-
 #endif

@@ -1,6 +1,8 @@
 /* The functions that only inference needs. */
 #include "runtime/binding/engine.h"
 
+#include "runtime/core/inference.h"
+
 static PyObject *inference_casts(PyObject *module, PyObject *object) {
     (void)module;
     const offrt *rt = off_engine_runtime(object, NULL);
@@ -19,16 +21,9 @@ static PyObject *casts_in_use(PyObject *module, PyObject *object) {
     (void)module;
     const offrt *rt = off_engine_runtime(object, NULL);
     PyObject *names = rt ? PyList_New(0) : NULL;
-    if (!names || !rt->plan.step.inference || !rt->schedule.following)
-        return names;
-    const off_schedule *schedule = &rt->schedule;
-    const off_buffer *buffers = rt->plan.step.buffers;
-    for (int32_t u = schedule->first_use[schedule->place.tick];
-         names && u < schedule->first_use[schedule->place.tick + 1]; u++) {
-        const off_buffer *buffer = &buffers[schedule->uses[u].slot];
-        if (buffer->cast)
-            names = off_python_appended(names, PyUnicode_FromString(buffers[buffer->cast_of].name));
-    }
+    const char *name;
+    for (int32_t cursor = 0; names && (name = off_next_cast_in_use(rt, &cursor));)
+        names = off_python_appended(names, PyUnicode_FromString(name));
     return names;
 }
 

@@ -130,6 +130,19 @@ offrt_status off_guard_shed(offrt *rt, int64_t wanted_bytes, offrt_error *err) {
     return status == OFFRT_OK ? off_guard_check_peak(rt, err) : status;
 }
 
+void off_lend(offrt_buffer *const *buffers, size_t count, bool lent) {
+    for (size_t i = 0; i < count; i++)
+        buffers[i]->lent = lent;
+}
+
+offrt_status off_guard_shed_for(offrt *rt, offrt_buffer *const *kept, size_t kept_count, int64_t wanted_bytes,
+                                offrt_error *err) {
+    off_lend(kept, kept_count, true);
+    offrt_status status = off_guard_shed(rt, wanted_bytes, err);
+    off_lend(kept, kept_count, false);
+    return status;
+}
+
 offrt_status off_guard_check_peak(offrt *rt, offrt_error *err) {
     if (!rt->has_plan || rt->stats.peak_bytes <= rt->plan.limit_bytes || (rt->stats.warned & OFF_WARN_OVER))
         return OFFRT_OK;

@@ -25,6 +25,10 @@ int32_t off_place_distance(const offrt *rt, int32_t slot);
 offrt_status off_stream_tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses,
                              size_t use_count, offrt_error *err);
 
+/* Names in turn the parameters whose narrow copies the latest tick has begun to use, and then returns NULL. `cursor`
+ * starts at 0. */
+const char *off_next_cast_in_use(const offrt *rt, int32_t *cursor);
+
 /* evict.c */
 
 /* Moves buffers away until `missing_bytes` have gone or none is left. Those that are needed furthest ahead go first,

@@ -63,11 +63,6 @@ offrt_status off_drop(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
     return off_release(rt, buffer, err);
 }
 
-static void lend_sources(offrt_buffer *buffer, bool lent) {
-    for (size_t s = 0; s < buffer->sources.count; s++)
-        buffer->sources.items[s]->lent = lent;
-}
-
 /* Off the plan each recipe of a chain makes room for itself, perhaps by storing what the one before has made. */
 static offrt_status gather_sources(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
     const off_schedule *schedule = &rt->schedule;
@@ -83,9 +78,9 @@ static offrt_status gather_sources(offrt *rt, offrt_buffer *buffer, offrt_error 
 
 /* None of its sources is dropped. */
 static offrt_status run_recipe(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
-    lend_sources(buffer, true);
+    off_lend(buffer->sources.items, buffer->sources.count, true);
     offrt_status status = gather_sources(rt, buffer, err);
-    lend_sources(buffer, false);
+    off_lend(buffer->sources.items, buffer->sources.count, false);
     OFF_TRY(status);
     OFF_TRY(rt->device->ops->end_batch(rt->device, err)); /* So that its copies run meanwhile. */
     OFF_TRY(rt->device->ops->join(rt->device, err));      /* Its sources may have been made on another stream. */

@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "base/size.h"
 #include "runtime/core/inference.h"
+#include "runtime/core/ranks.h"
 #include "runtime/core/timeline.h"
 
 #include <stdlib.h>
@@ -123,10 +124,8 @@ static offrt_status bring_in(offrt *rt, offrt_buffer *const *uses, size_t use_co
     return OFFRT_OK;
 }
 
-offrt_status offrt_tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses, size_t use_count,
-                        offrt_error *err) {
-    if ((unsigned)kind >= OFF_TICK_KINDS || !label)
-        return off_fail(err, OFFRT_INVALID, "a tick needs a kind and a label");
+offrt_status off_run_tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses,
+                          size_t use_count, offrt_error *err) {
     off_schedule_skip_silence(rt, kind, label);
     rt->clock++;
     protect(rt, uses, use_count);
@@ -141,6 +140,15 @@ offrt_status offrt_tick(offrt *rt, offrt_tick_kind kind, const char *label, offr
     if (status == OFFRT_OK)
         status = bring_in(rt, uses, use_count, err);
     return status == OFFRT_OK ? off_guard_check_peak(rt, err) : status;
+}
+
+offrt_status offrt_tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses, size_t use_count,
+                        offrt_error *err) {
+    if ((unsigned)kind >= OFF_TICK_KINDS || !label)
+        return off_fail(err, OFFRT_INVALID, "a tick needs a kind and a label");
+    if (rt->follows_busiest_rank)
+        OFF_TRY(off_catch_up(rt, kind, label, err));
+    return off_run_tick(rt, kind, label, uses, use_count, err);
 }
 
 void offrt_set_input(offrt *rt, int64_t input_bytes) {

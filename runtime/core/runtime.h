@@ -9,6 +9,7 @@
  *   writes.c      finds the writes that the client has not seen
  *   recipes.c     drops an activation, and has it computed again
  *   sleep.c       moves buffers when the client asks, between ticks
+ *   ranks.c       serves a rank of a data-parallel job
  *   timeline.c    notes when things happen in a step
  *   stats.c       statistics and warnings */
 #ifndef OFF_RUNTIME_H
@@ -117,6 +118,7 @@ typedef struct off_schedule {
 
     bool following;    /* the run is on the plan */
     bool wary;         /* it needs more memory than the plan expects */
+    bool disturbed;    /* buffers have moved between ticks, and are put back when a pass or a step ends */
     bool left;         /* this step has been counted as leaving the plan */
     int32_t next;      /* the tick that is expected next */
     int32_t iteration; /* of the repeated ticks */
@@ -166,6 +168,7 @@ struct offrt {
     bool has_plan; /* without one, nothing stays on the device between its uses */
     off_plan plan;
     off_schedule schedule;
+    bool follows_busiest_rank;
 
     off_homes homes[OFF_TIERS];
     int64_t host_limit_bytes;
@@ -186,6 +189,10 @@ struct offrt {
 /* A runtime for recording. options->plan_path is not used. */
 offrt_status off_runtime_open_frugal(const offrt_options *options, off_device_kind device, offrt **out,
                                      offrt_error *err);
+
+/* offrt_tick, without the check of its arguments and the ticks of other ranks. */
+offrt_status off_run_tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses,
+                          size_t use_count, offrt_error *err);
 
 /* Ends every transfer, leaving each buffer where it points. */
 offrt_status off_runtime_drain(offrt *rt, offrt_error *err);
@@ -232,6 +239,10 @@ int64_t off_guard_used_bytes(offrt *rt);
 int64_t off_guard_excess_bytes(offrt *rt, int64_t wanted_bytes);
 /* Moves buffers that are not in use away until `wanted_bytes` fit or none is left. Without a plan, moves them all. */
 offrt_status off_guard_shed(offrt *rt, int64_t wanted_bytes, offrt_error *err);
+/* The same, sparing `kept` too. A tick would protect them until the clock moves, and this only for the call. */
+offrt_status off_guard_shed_for(offrt *rt, offrt_buffer *const *kept, size_t kept_count, int64_t wanted_bytes,
+                                offrt_error *err);
+void off_lend(offrt_buffer *const *buffers, size_t count, bool lent);
 /* How much a planned interval must have free, besides its growth, to make up for a lack. Mostly 0. */
 int64_t off_guard_shortfall_bytes(const offrt *rt, int32_t tick);
 /* An allocation has found no room. */

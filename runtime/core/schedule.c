@@ -275,23 +275,24 @@ static offrt_status follow(offrt *rt, int32_t t, offrt_buffer *const *uses, size
     const off_plan *plan = &rt->plan;
     offrt_tick_kind kind = plan->step.ticks[t].kind;
     bool rejoining = !schedule->following;
+    bool tidies = rejoining || kind == OFFRT_TICK_STEP || (kind == OFFRT_TICK_FORWARD && schedule->disturbed);
+    schedule->disturbed &= !tidies;
     if (schedule->activation_at[t] != OFF_NO_SLOT)
         schedule->unseen_bytes[schedule->activation_at[t]] = 0;
     if (rt->fresh && kind == OFFRT_TICK_SAVE)
         bind_activation(rt, rt->fresh, t);
-    if (rejoining) {
-        schedule->wary = true;
+    schedule->wary |= rejoining;
+    if (rejoining || (tidies && kind == OFFRT_TICK_FORWARD))
         OFF_TRY(off_send_strays_away(rt, t, err));
-    }
     if (kind == OFFRT_TICK_UPDATE) /* Otherwise the client would have to keep the old weights for them. */
         OFF_TRY(off_recompute_strays(rt, t, err));
     if (plan->first_action[t] < plan->first_action[t + 1])
         OFF_TRY(run_actions(rt, t, err));
     if (kind == OFFRT_TICK_STEP && !rejoining)
         OFF_TRY(off_send_strays_away(rt, t, err));
-    if (rejoining || kind == OFFRT_TICK_STEP || kind == OFFRT_TICK_FORWARD)
+    if (tidies || kind == OFFRT_TICK_FORWARD)
         schedule->wary = schedule->scale > 1 || !plan_fits(rt, t);
-    if (rejoining || kind == OFFRT_TICK_STEP)
+    if (tidies)
         OFF_TRY(bring_strays_back(rt, t, err));
     if (schedule->shortfall.has_shed && !off_guard_shortfall_bytes(rt, t)) {
         schedule->shortfall.has_shed = false;

@@ -115,11 +115,6 @@ void off_pause_begin(offrt *rt) {
     rt->stats.step_began_ns -= off_now_ns(); /* The pause's end adds it back. */
 }
 
-static void lend(offrt_buffer *const *buffers, size_t count, bool lent) {
-    for (size_t i = 0; i < count; i++)
-        buffers[i]->lent = lent;
-}
-
 static offrt_status bring_in_awake(offrt *rt, offrt_buffer *const *buffers, size_t count, offrt_error *err) {
     for (size_t i = 0; i < count; i++)
         if (!buffers[i]->asleep)
@@ -131,11 +126,9 @@ offrt_status off_pause_serve(offrt *rt, offrt_buffer *const *uses, size_t use_co
     int64_t wanted_bytes = 0;
     for (size_t u = 0; u < use_count; u++)
         wanted_bytes += uses[u]->asleep || uses[u]->block ? 0 : uses[u]->size_bytes;
-    lend(uses, use_count, true); /* A tick would protect them until the clock moves, which it does not in a pause. */
-    offrt_status status =
-        wanted_bytes ? off_guard_shed(rt, wanted_bytes + rt->schedule.largest_growth_bytes, err) : OFFRT_OK;
-    lend(uses, use_count, false);
-    return status == OFFRT_OK ? bring_in_awake(rt, uses, use_count, err) : status;
+    if (wanted_bytes)
+        OFF_TRY(off_guard_shed_for(rt, uses, use_count, wanted_bytes + rt->schedule.largest_growth_bytes, err));
+    return bring_in_awake(rt, uses, use_count, err);
 }
 
 /* Weights that the plan does not know, such as a generation engine's, stay as far as it leaves room for them. */
@@ -169,9 +162,9 @@ static offrt_status restore(offrt *rt, const buffer_array *all, offrt_buffer *co
                             offrt_error *err) {
     for (size_t i = 0; i < all->count; i++)
         all->items[i]->asleep = false;
-    lend(needed, needed_count, true);
+    off_lend(needed, needed_count, true);
     offrt_status status = rt->schedule.following ? send_back(rt, all, err) : OFFRT_OK;
-    lend(needed, needed_count, false);
+    off_lend(needed, needed_count, false);
     OFF_TRY(status);
     OFF_TRY(bring_in_awake(rt, needed, needed_count, err));
     return rt->schedule.following ? bring_back(rt, all, err) : OFFRT_OK;

@@ -269,3 +269,16 @@ offrt_status off_stream_tick(offrt *rt, offrt_tick_kind kind, const char *label,
     off_note_departure(rt, reason);
     return serve_on_demand(rt, uses, use_count, err);
 }
+
+const char *off_next_cast_in_use(const offrt *rt, int32_t *cursor) {
+    const off_schedule *schedule = &rt->schedule;
+    if (!rt->plan.step.inference || !schedule->following)
+        return NULL;
+    const int32_t *first_use = &schedule->first_use[schedule->place.tick];
+    while (first_use[0] + *cursor < first_use[1]) {
+        const off_buffer *buffer = &rt->plan.step.buffers[schedule->uses[first_use[0] + (*cursor)++].slot];
+        if (buffer->cast)
+            return rt->plan.step.buffers[buffer->cast_of].name;
+    }
+    return NULL;
+}

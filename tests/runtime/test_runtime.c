@@ -3,6 +3,7 @@
 
 #include "tests/runtime/trainer.h"
 
+#include "runtime/core/ranks.h"
 #include "tests/drygpu/control.h"
 
 #include <stdio.h>
@@ -344,6 +345,37 @@ static void idle_ticks_may_be_left_out(void **state) {
     assert_same_results(r);
 }
 
+static void a_rank_carries_out_the_ticks_that_it_leaves_out(void **state) {
+    run *r = *state;
+    start(r, "min", NULL, true);
+    both(r, trainer_step, 2);
+    r->planned.omits_exits = true;
+    both(r, trainer_step, 1);
+    assert_int_equal(r->planned.rt->stats.steps_left, 1);
+    off_follow_busiest_rank(r->planned.rt);
+    both(r, trainer_step, 1);
+    assert_follows_plan(r, 2);
+    assert_int_equal(r->planned.rt->stats.steps_left, 1);
+    assert_within_limit(r);
+    assert_same_results(r);
+}
+
+static void buffers_are_brought_in_between_ticks_with_room_to_spare(void **state) {
+    run *r = *state;
+    start(r, "40%", NULL, true);
+    both(r, trainer_step, 2);
+    tensor *state_of = r->planned.tensors[OFFRT_STATE];
+    offrt_buffer *wanted[] = {state_of[1].buffer, state_of[2].buffer};
+    int64_t room_bytes = r->plan.limit_bytes - 4 * TENSOR_BYTES;
+    assert_true(off_absent_bytes(wanted, 2) > 0);
+    assert_ok(off_bring_in(r->planned.rt, wanted, 2, room_bytes, &r->planned.err), r->planned.err);
+    assert_true(state_of[1].block && state_of[2].block);
+    assert_in_range(r->planned.allocated_bytes, 1, 4 * TENSOR_BYTES);
+    both(r, trainer_step, 2);
+    assert_within_limit(r);
+    assert_same_results(r);
+}
+
 static void wrong_calls_are_named(void **state) {
     run *r = *state;
     offrt_error *err = &r->planned.err;
@@ -387,6 +419,8 @@ int main(void) {
         EVERYWHERE(off_the_plan_chains_are_recomputed_within_the_limit),
         EVERYWHERE(restoring_recomputes_once_there_is_memory),
         ON(on_cpu, idle_ticks_may_be_left_out),
+        ON(on_cpu, a_rank_carries_out_the_ticks_that_it_leaves_out),
+        ON(with_late_copies, buffers_are_brought_in_between_ticks_with_room_to_spare),
         ON(with_late_copies, refused_pinning_keeps_weights_on_the_gpu),
         ON(on_cpu, wrong_calls_are_named),
     };
