@@ -12,7 +12,10 @@ import time
 from itertools import count
 
 import torch
-from offplan import _host, _host_kernels, _host_memory, _native
+from offplan import _native
+from offplan._features.host import kernels as _host_kernels
+from offplan._features.host import memory as _host_memory
+from offplan._features.host import updates as _host
 
 OPTIONS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 PAUSE_S = 0.05  # OpenMP's threads spin for a while after their work, which would be charged to the next in line.

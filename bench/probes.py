@@ -16,11 +16,15 @@ import tempfile
 import time
 
 import torch
-from offplan import _launch, _native, _private, _private_allocator, _self_test
-from offplan._buffers import GRADIENT, Registry
-from offplan._cpu import Cpu
-from offplan._gpu import Gpu
-from offplan._session import Session
+from offplan import _native
+from offplan._memory import self_test as _self_test
+from offplan._memory.buffers import GRADIENT, Registry
+from offplan._memory.cpu import Cpu
+from offplan._memory.gpu import Gpu
+from offplan._session import launch as _launch
+from offplan._step.run import Session
+from offplan._torch import allocator as _private_allocator
+from offplan._torch import tensors as _private
 from torch import nn
 from torch.nn import functional
 

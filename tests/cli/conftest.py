@@ -93,7 +93,8 @@ def package(build, tmp_path_factory):
     for part in ("bin", "_boot"):
         shutil.copytree(build / "python/offplan" / part, package / part)
     (package / "__init__.py").write_text("")
-    (package / "_launch.py").write_text(LAUNCH)
+    (package / "_session").mkdir()
+    (package / "_session/launch.py").write_text(LAUNCH)
     return package
 
 

@@ -5,7 +5,7 @@ import itertools
 import mock_gpu
 import pytest
 import torch
-from offplan import _devices
+from offplan._memory import devices as _devices
 from survivor import Fault, Survivor
 
 STEPS = 12

@@ -6,14 +6,14 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from gpu_scripts import STEPS, Training, random_batch
-from offplan import _private
+from offplan._torch import tensors as _private
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 
 def join():
     """No launcher is there to merge the ranks' profiles, so this one records as if it were alone."""
-    mock.patch("offplan._ranks.current", lambda: None).start()
+    mock.patch("offplan._features.parallel.company.current", lambda: None).start()
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=2)
 
 
@@ -56,7 +56,7 @@ def sharded(see, reduces_every_pass=False):
 
 
 def sharded_without_ordering(see):
-    with mock.patch("offplan._private_parallel.Group.reading_stream", lambda _: None):
+    with mock.patch("offplan._torch.parallel.Group.reading_stream", lambda _: None):
         sharded(see)
 
 
@@ -75,5 +75,5 @@ def reduced_by_hand(see):
 
 
 def reduced_without_claims(see):
-    with mock.patch("offplan._collectives.Collectives.claim", lambda *_: None):
+    with mock.patch("offplan._features.parallel.collectives.Collectives.claim", lambda *_: None):
         reduced_by_hand(see)

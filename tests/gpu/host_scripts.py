@@ -10,7 +10,8 @@ from unittest import mock
 
 import torch
 from gpu_scripts import refuse_pinning
-from offplan import _host_memory, _session
+from offplan._features.host import memory as _host_memory
+from offplan._step import run as _session
 from torch import nn
 
 WIDTH, BATCH, LAYERS, STEPS = 192, 8, 4, 4
@@ -320,7 +321,7 @@ def interrupted(**options):
 def interrupt_at(line, function):
     def trace(frame, event, _):
         nonlocal line
-        if "/offplan/_host" not in frame.f_code.co_filename:
+        if "/offplan/_features/host/" not in frame.f_code.co_filename:
             return None
         line -= event == "line"
         if line == 0:

@@ -4,7 +4,8 @@ import mock_gpu
 import offplan
 import torch
 from gpu_scripts import Training, alternating_streams, refuse_pinning
-from offplan import _native, _private
+from offplan import _native
+from offplan._torch import tensors as _private
 
 
 def on_device_bytes(training):

@@ -18,7 +18,7 @@ import torch
 from harness import Stages, execute
 from host_scripts import LAYERS, STEPS, WIDTH, Normalised
 from mock_gpu import LATE, RANDOM
-from offplan import _host_memory
+from offplan._features.host import memory as _host_memory
 
 pytestmark = [pytest.mark.cuda, pytest.mark.any_version]
 

@@ -9,7 +9,9 @@ import pytest
 import torch
 from harness import Stages, assert_on_plan
 from models import Net, train
-from offplan import _buffers, _norms, _updates
+from offplan._memory import buffers as _buffers
+from offplan._step import norms as _norms
+from offplan._step import updates as _updates
 
 pytestmark = [pytest.mark.cuda, pytest.mark.any_version]
 

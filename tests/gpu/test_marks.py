@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from harness import Stages, execute
 from models import Net, batch, train
-from offplan import _native, _private, _reads
+from offplan import _native
+from offplan._memory import reads as _reads
+from offplan._torch import tensors as _private
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 pytestmark = pytest.mark.cuda

@@ -4,7 +4,9 @@ import pytest
 import torch
 from harness import Stages
 from models import Net, batch, train
-from offplan import _native, _private, _writes
+from offplan import _native
+from offplan._memory import writes as _writes
+from offplan._torch import tensors as _private
 
 pytestmark = pytest.mark.cuda
 

@@ -7,7 +7,10 @@ import pytest
 import torch
 from harness import Stages, execute
 from models import Net, batch, train
-from offplan import _native, _private, _private_operators, _writes
+from offplan import _native
+from offplan._memory import writes as _writes
+from offplan._torch import operators as _private_operators
+from offplan._torch import tensors as _private
 from torch import nn
 
 pytestmark = pytest.mark.cuda

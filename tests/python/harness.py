@@ -26,7 +26,8 @@ import mock_gpu
 import torch
 import torch._dynamo  # Optimizers import it, which takes a second each time.
 from mock_gpu import DEVICE, placed  # noqa: F401 (for the tests)
-from offplan import _launch, _ticks
+from offplan._session import launch as _launch
+from offplan._step import ticks as _ticks
 
 MIB = 1 << 20
 TIMEOUT_S = 300

@@ -6,7 +6,8 @@ import mmap
 import mock_gpu
 import torch
 from models import Net, batch
-from offplan import _native, _private
+from offplan import _native
+from offplan._torch import tensors as _private
 
 
 def built(tied=False, **shape):

@@ -9,8 +9,8 @@ import pytest
 import torch
 from harness import assert_on_plan, execute
 from models import Net, batch, train
-from offplan import _turn
-from offplan._session import Session
+from offplan._step import turn as _turn
+from offplan._step.run import Session
 from torch import nn
 
 # What a script may do before its first step, given its model, and a frozen one of the same shape.

@@ -14,7 +14,8 @@ import torch
 from harness import DEVICE, MIB, Stages, assert_on_plan, digest, execute, placed
 from inferring import Decoder, Pipeline, Stack, Tagger, generate
 from models import Net, batch, train
-from offplan import _devices, _native
+from offplan import _native
+from offplan._memory import devices as _devices
 
 pytestmark = pytest.mark.any_device
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from harness import Stages, execute
 from models import Net, batch, train
-from offplan import _ticks
-from offplan._buffers import Buffer
+from offplan._memory.buffers import Buffer
+from offplan._step import ticks as _ticks
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,8 @@ import pytest
 import torch
 from harness import DEVICE, assert_on_plan
 from models import Net, batch, train
-from offplan._planned import PlannedSession
-from offplan._session import Session
+from offplan._session.planned import PlannedSession
+from offplan._step.run import Session
 
 pytestmark = pytest.mark.any_device
 

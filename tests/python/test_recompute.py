@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import offplan._session
+import offplan._step.run
 import pytest
 import torch
 import torch.nn.functional as F
@@ -240,7 +240,7 @@ def backward_in_a_forked_child(see):
 @script
 def closed_before_backward(see):
     def close(_):
-        session = offplan._session.Session.current
+        session = offplan._step.run.Session.current
         if session is not None:
             see.notes["stats"] = session.stats()
             session.close()

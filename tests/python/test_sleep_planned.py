@@ -9,7 +9,7 @@ import pytest
 import torch
 from harness import DEVICE, MIB, Stages, assert_on_plan, execute
 from models import batch, train
-from offplan import _graphs
+from offplan._step import graphs as _graphs
 from sleeping import asleep, built, groups, places, step
 
 pytestmark = pytest.mark.any_device

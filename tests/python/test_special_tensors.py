@@ -8,7 +8,7 @@ import torch._inductor.compile_fx  # Once, instead of in every run.
 import torch.nn.functional as F
 from harness import assert_on_plan, execute
 from models import Net, train
-from offplan import _private
+from offplan._torch import tensors as _private
 from torch import nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
 

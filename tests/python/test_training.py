@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from harness import DEVICE, MIB, assert_on_plan, assert_within_limit, execute, placed
 from models import STEPS, Net, batch, train
-from offplan import _devices
-from offplan._session import Session
+from offplan._memory import devices as _devices
+from offplan._step.run import Session
 
 pytestmark = pytest.mark.any_device
 

@@ -13,8 +13,8 @@ from offplan._native import VERSION, Error
 if TYPE_CHECKING:
     import torch
 
-    from offplan._planned import PlannedSession
-    from offplan._sleep import Request
+    from offplan._features.sleep.requests import Request
+    from offplan._session.planned import PlannedSession
 
 __all__ = ["Error", "Move", "Runtime", "load", "sleep", "wake"]
 __version__ = VERSION
@@ -32,18 +32,18 @@ class Runtime:
 
     def sleep(self, *, weights: bool = True, gradients: bool = True, state: bool = True, wait: bool = True) -> Move:
         """As `offplan.sleep`, for the model that `load` was given, or else for every model that has been called."""
-        from offplan import _sleep
+        from offplan._features.sleep import requests as _sleep
 
         return _sleep.sleep(self._request(weights, gradients, state), wait)
 
     def wake(self, *, weights: bool = True, gradients: bool = True, state: bool = True, wait: bool = True) -> Move:
         """Puts these tensors back where the plan has them."""
-        from offplan import _sleep
+        from offplan._features.sleep import requests as _sleep
 
         return _sleep.wake(self._request(weights, gradients, state), wait)
 
     def _request(self, weights: bool, gradients: bool, state: bool) -> Request:
-        from offplan import _sleep
+        from offplan._features.sleep import requests as _sleep
 
         model = None if self._model is None else self._model()
         optimizer = None if self._optimizer is None else self._optimizer()
@@ -77,9 +77,9 @@ def load(
     Called before the model is built, it keeps the building within the limit too. A model and an optimizer that exist
     already are found when they are first used; passing them lets their tensors move out at once.
     """
-    from offplan._launch import load_plan
+    from offplan._session.launch import load_plan
 
-    if (slept := sys.modules.get("offplan._sleep")) is not None:
+    if (slept := sys.modules.get("offplan._features.sleep.requests")) is not None:
         slept.make_way()
     return Runtime(load_plan(plan, model, optimizer, spill_dir, strict), model, optimizer)
 
@@ -99,7 +99,7 @@ def sleep(
     The tensors can still be read and written, only more slowly. With `wait=False` the copies only start, and the
     memory is returned by the result's `wait`. It works with or without a plan in force.
     """
-    from offplan import _sleep
+    from offplan._features.sleep import requests as _sleep
 
     return _sleep.sleep(_sleep.request_for(model, optimizer, (weights, gradients, state)), wait, spill_dir)
 
@@ -117,6 +117,6 @@ def wake(
 
     With `wait=False` the copies only start. The model's next call and the next update wait for what they need.
     """
-    from offplan import _sleep
+    from offplan._features.sleep import requests as _sleep
 
     return _sleep.wake(_sleep.request_for(model, optimizer, (weights, gradients, state)), wait)

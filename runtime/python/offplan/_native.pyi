@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from offplan._buffers import Buffer, Registry
-from offplan._devices import Device
-from offplan._recipes import Recipe, Snapshot
+from offplan._features.recompute.recipes import Recipe, Snapshot
+from offplan._memory.buffers import Buffer, Registry
+from offplan._memory.devices import Device
 
 VERSION: str
 MIN_BYTES: int

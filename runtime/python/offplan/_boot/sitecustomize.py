@@ -70,7 +70,7 @@ class Launch:
                 return self.await_process_group()
             if sys.version_info < (3, 10):  # noqa: UP036 (the script chooses its own Python)
                 raise RuntimeError(f"offplan needs Python 3.10 or later, and {sys.executable} is older")
-            launch = importlib.import_module("offplan._launch")
+            launch = importlib.import_module("offplan._session.launch")
         finally:
             if self in sys.meta_path:
                 sys.meta_path.remove(self)

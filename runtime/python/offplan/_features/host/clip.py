@@ -1,0 +1,77 @@
+"""Clipping ends by multiplying every gradient by one number. For the host's gradients the host does that, on their
+homes, which saves them a trip to the device and back. It does so at once, since the script may look at them next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offplan import _native
+from offplan._features.host import memory
+from offplan._memory.buffers import GRADIENT
+from offplan._step.operations import leaves
+from offplan._step.ticks import Ticker
+
+
+def is_scaling(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the call multiplies a tensor, or a list of them, by one real number in place, unseen by autograd."""
+    if getattr(func, "__name__", "") not in ("mul_", "_foreach_mul_") or kwargs or len(args) != 2:
+        return False
+    factor = args[1]
+    is_number = type(factor) is float or (
+        isinstance(factor, Tensor) and not factor.dim() and factor.is_floating_point()
+    )
+    tensors = [value for value in leaves(args) if isinstance(value, Tensor)]
+    return is_number and all(memory.is_regular(tensor) and not tensor.requires_grad for tensor in tensors)
+
+
+class ClipFinder:
+    """In a recording, notes the gradients whose latest operation was such a multiplication."""
+
+    def __init__(self, ticker: Ticker) -> None:
+        self.ticker = ticker
+        self.clipped: dict[str | None, bool] = {}
+
+    def __call__(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        for buffer in self.ticker.buffers.find_all(leaves((args, list(kwargs.values())))):
+            if buffer.kind == GRADIENT:
+                self.clipped[buffer.name] = is_scaling(func, args, kwargs)
+        return self.ticker.operations.on_device(func, args, kwargs)
+
+
+class Clipper:
+    def __init__(self, ticker: Ticker, names: Collection[str]) -> None:
+        self.ticker, self.names = ticker, names
+        self.fence, self.call = memory.Fence(), -1  # The parts of one `foreach` call share a fence.
+
+    def __call__(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        ticker = self.ticker
+        if not is_scaling(func, args, kwargs) or ticker.buffers.addresses_fixed:
+            return ticker.operations.on_device(func, args, kwargs)
+        tensors = list(leaves(args[0]))
+        gradients = [b for b in ticker.buffers.find_all(tensors) if b.kind == GRADIENT and b.name in self.names]
+        ticker.operations.announce(args, unneeded=gradients)
+        with ticker.lock:  # The plan may have brought one in for this operation, because another follows.
+            idle = [b for b in gradients if ticker.attached and _native.is_idle(ticker.engine, b.handle)]
+        on_host: list[object] = []
+        on_device: list[object] = []
+        for tensor in tensors:
+            (on_host if ticker.buffers.find(tensor) in idle else on_device).append(tensor)
+        if not on_host:
+            return func(*args)
+        if self.call != ticker.operations.calls:
+            self.fence, self.call = memory.Fence(), ticker.operations.calls
+        self.scale(on_host, self.fence.number(args[1]))
+        if on_device:
+            func(on_device, args[1])
+        return args[0]
+
+    def scale(self, gradients: Sequence[Any], factor: float) -> None:
+        for gradient in gradients:
+            if factor != 1:  # As it is whenever the norm is within its bound.
+                memory.work_on(self.ticker, self.fence, [gradient], 1, lambda values: values.mul_(factor))
+            torch.autograd.graph.increment_version(gradient)

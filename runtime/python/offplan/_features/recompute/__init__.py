@@ -1,0 +1,1 @@
+"""Dropping activations, and computing them again."""

@@ -1,0 +1,36 @@
+"""Training on the CPU: PyTorch's large blocks come from our heap, and the limit is on resident memory."""
+
+from __future__ import annotations
+
+import torch
+
+from offplan import _native
+from offplan._memory.devices import Budget, Device, say
+
+
+class Cpu(Device):
+    def __init__(self, budget: Budget | None) -> None:
+        super().__init__(torch.device("cpu"), budget)
+        self.base = budget.base if budget else 0
+        _native.heap_install()
+        # Where the limit has room, half the slack goes to the heap's cache, and the prediction still holds.
+        spare = min(budget.limit - budget.peak, budget.slack // 2) if budget else 0
+        _native.heap_set_target(budget.peak - budget.slack + spare if budget else 0, self.base)
+        before = _native.heap_usage()[0]
+        block = self.allocate(_native.MIN_BYTES)
+        if _native.heap_usage()[0] < before + block.nbytes():
+            _native.heap_do_without()
+            say("this PyTorch has a CPU allocator of its own, so the limit is kept less exactly and at more cost")
+
+    def memory(self) -> tuple[int, int]:
+        allocated, base, peak = _native.heap_usage()
+        return allocated + max(base, self.base), peak
+
+    def sample(self) -> tuple[int, int, int]:
+        return _native.heap_sample()
+
+    def release_cache(self) -> None:
+        _native.heap_release()
+
+    def close(self) -> None:
+        _native.heap_set_target(0, 0)

@@ -1,0 +1,1 @@
+"""Puts a run and its features together, for a recording or for a plan."""

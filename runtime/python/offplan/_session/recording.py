@@ -1,0 +1,201 @@
+"""A session that records a few steps, writes the profile and stops the script."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+
+from offplan import _native
+from offplan._features.inference.calls import CallRecorder
+from offplan._features.parallel import company as _ranks
+from offplan._features.parallel.company import Company, Rank
+from offplan._features.recompute.trials import TrialTape
+from offplan._memory import devices as _devices
+from offplan._memory.devices import Device
+from offplan._step.operations import leaves
+from offplan._step.run import Session
+from offplan._step.ticks import Ticker
+from offplan._torch import tensors as _private
+
+UNTIMED_STEPS = ("warming up", "finding what each operation uses")
+CALLS_BEFORE_HINT = 32
+# How long a rank waits for the others on its node, besides the time of a step.
+PATIENCE_S = 30
+# How long the rest of a script or a job gets to end, once one thread or rank has.
+GRACE_S = 5
+
+
+def say(message: str) -> None:
+    _devices.say(message, speaker="offprof")
+
+
+def say_for_node(message: str) -> None:
+    """What every rank would say alike."""
+    if (rank := _ranks.current()) is None or rank.speaks_for_node():
+        say(message)
+
+
+def stop_script() -> NoReturn:
+    """On any thread but the main one the exception ends only that, and a server would wait for it for ever."""
+
+    def stop_process() -> None:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if threading.current_thread() is not threading.main_thread():
+        timer = threading.Timer(GRACE_S, stop_process)
+        timer.daemon = True
+        timer.start()
+    raise SystemExit(0)
+
+
+class Discovery(_private.DispatchMode):
+    """Reports the buffers that each operation touches, whichever module owns them."""
+
+    supports_higher_order_operators = only_observes = True
+
+    def __init__(self, ticker: Ticker) -> None:
+        super().__init__()
+        self.ticker: Ticker | None = ticker
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.ticker is not None and self.ticker.attends() and not getattr(func, "is_view", False):
+            with self.ticker.lock:
+                self.ticker.engine.touch(self.ticker.buffers.find_all(leaves((args, list(kwargs.values())))))
+        return func(*args, **kwargs)
+
+    def stop(self) -> None:
+        """Under a mode of the script's own it cannot leave the stack, and only falls silent."""
+        self.ticker = None
+        if _private.current_dispatch_mode() is self:
+            self.__exit__(None, None, None)
+
+
+class RecordingSession(Session):
+    tape = TrialTape
+    most_calls: int | None = None  # The user has said that this is inference, and when to stop it.
+    meeting: str | None = None  # The file by which the launcher's ranks know of each other.
+
+    def __init__(
+        self, output: str, steps: int, spill_dir: str | None, command: str, claim: Callable[[bool], None]
+    ) -> None:
+        self.output, self.spill_dir, self.command = output, spill_dir, command
+        self.total_steps = len(UNTIMED_STEPS) + steps
+        self.signature: list[str] = []
+        self.discovery: Discovery | None = None
+        self.written = False
+        self.company: Company | None = None
+        self.step_began, self.step_s = time.monotonic(), 0.0
+        super().__init__(None if _devices.gpu_may_be_used() else "cpu", None, claim)
+
+    def open_engine(self, device: Device) -> _native.Engine:
+        engine = device.open_engine(None, self.spill_dir, False, _private.profiler_is_running())
+        say_for_node(
+            f"recording {self.total_steps} steps on {device.where}, with everything offloaded; they will be slow"
+        )
+        return engine
+
+    def join_job(self, ticker: Ticker, rank: Rank) -> None:
+        self.company = Company(self.meeting, rank)
+        self.output += f".rank{rank.number}"  # The launcher merges them.
+        _native.share_host(ticker.engine, _ranks.local_count(rank))
+
+    def identify(self, signature: list[str]) -> None:
+        self.signature = signature
+
+    def wrong_device(self, found: str) -> str:
+        return f"the recording began on {self.device_type}, but the model is on {found}; use the CPU or one CUDA GPU"
+
+    def after_step(self) -> None:
+        assert self.ticker is not None
+        if self.written:  # The script caught the first request to stop.
+            stop_script()
+        now = time.monotonic()
+        self.step_began, self.step_s = now, now - self.step_began
+        purpose = UNTIMED_STEPS[self.steps - 1] if self.steps <= len(UNTIMED_STEPS) else "timed"
+        say_for_node(f"step {self.steps} of {self.total_steps} ({purpose}): {self.step_s:.1f} s")
+        self.stop_discovery()
+        if self.company is not None:
+            self.company.count()
+        # One call under a dispatch mode would leave a compiled function eager for good.
+        if self.steps == 1 and not _private.has_compiled() and _private.current_dispatch_mode() is None:
+            self.discovery = Discovery(self.ticker).__enter__()
+        if self.steps == self.total_steps:
+            self.write(self.ticker)
+            stop_script()
+
+    def after_call(self, ticker: CallRecorder, calls: int) -> None:
+        if self.most_calls is None and calls == CALLS_BEFORE_HINT:
+            say(f"{calls} calls and no backward pass; if the script does not train, `--calls N` stops it sooner")
+        if self.most_calls is not None and calls >= self.most_calls:
+            if not self.written:
+                self.write_calls(ticker)
+            stop_script()
+
+    def write_calls(self, ticker: CallRecorder) -> None:
+        """An evaluation that follows the training, in a process of its own, must not replace its profile."""
+        self.written, self.signature = True, ticker.lines
+        if not os.path.exists(self.output):
+            say(f"the script made {ticker.calls.total()} calls and no backward pass, so this is a profile of inference")
+            self.write(ticker)
+
+    def stop_discovery(self) -> None:
+        if self.discovery is not None:
+            self.discovery.stop()
+            self.discovery = None
+
+    def write(self, ticker: Ticker) -> None:
+        self.written = True
+        say_for_node("measuring the links")
+        description = ticker.models.table, self.signature, self.command, f"PyTorch {torch.__version__}"
+        candidates = {} if self.updater is None else self.updater.host_candidates()
+        rank = None if self.company is None else self.describe_rank(self.company)
+        with ticker.lock:
+            ticker.engine.write_profile(os.fsencode(self.output), description, candidates, rank)
+        if self.company is not None:  # A launcher kills the other ranks if one ends badly, as gloo's may.
+            self.company.meet(PATIENCE_S)
+
+    def describe_rank(self, company: Company) -> tuple[int, int, int, int, int, Callable[[], None]]:
+        company.meet(PATIENCE_S + self.step_s)
+        if company.missed:
+            say("another rank of this node did not finish recording in time, so the links are measured without it")
+        parallel = self.parallel
+        held = (0, 0) if parallel is None else (parallel.replicas.bucket_bytes, parallel.shards.gathered_bytes)
+        return (*company.rank, company.count(), *held, partial(company.meet, PATIENCE_S))
+
+    def finish(self, ticker: Ticker) -> None:
+        self.stop_discovery()
+        crashed = hasattr(sys, "last_value")
+        if self.written or (crashed and self.company is not None):  # The other ranks are waiting for this one's end.
+            return
+        infers = isinstance(ticker, CallRecorder) and ticker.infers and ticker.calls
+        ended = f"the script ended after {self.steps} of {self.total_steps} steps"
+        if infers and crashed:
+            say("the script was stopped before any backward pass; to record a part of inference, use `--calls N`")
+        elif infers and isinstance(ticker, CallRecorder):
+            self.write_calls(ticker)
+        elif self.steps <= len(UNTIMED_STEPS):
+            say(f"the script ended after {self.steps} steps, and a recording needs {len(UNTIMED_STEPS) + 1} or more")
+        elif self.ends_alone():
+            say(f"{ended}, without the other ranks; unless it failed, record fewer with `--steps`")
+        else:
+            say(f"{ended}; using those")
+            self.write(ticker)
+
+    def ends_alone(self) -> bool:
+        """A rank's failure that ends in `sys.exit` shows only in that the others go on."""
+        if self.company is not None:
+            self.company.meet(GRACE_S)
+        return self.company is not None and self.company.missed
