@@ -63,6 +63,7 @@ offrt_status off_recorder_open(offrt *rt, off_sampler *sample, bool script_profi
         return off_no_memory(err);
     }
     recorder->rt = rt;
+    rt->has_recorder = true;
     recorder->sample = sample;
     off_timing_start(&recorder->timing, rt->device, script_profiles);
     recorder->phase = OFF_PHASE_OTHER;
@@ -483,6 +484,7 @@ void off_recorder_close(off_recorder *recorder) {
         return;
     off_trace *trace = &recorder->trace;
     recorder->rt->witness.learn = NULL;
+    recorder->rt->has_recorder = false;
     off_timing_close(&recorder->timing);
     for (size_t s = 0; s < trace->steps.count; s++) {
         free(trace->steps.items[s].ticks.items);

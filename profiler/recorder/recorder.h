@@ -68,6 +68,7 @@ void off_recorder_set_company(off_recorder *recorder, off_company company);
  * links. The caller frees it, even after a failure. */
 offrt_status off_recorder_finish(off_recorder *recorder, off_profile *profile, offrt_error *err);
 
+/* The runtime may then go on under a plan, by offrt_set_plan. */
 void off_recorder_close(off_recorder *recorder);
 
 #endif

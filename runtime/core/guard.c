@@ -13,8 +13,23 @@ int64_t off_guard_used_bytes(offrt *rt) {
     int64_t used_bytes = rt->plan.step.base_bytes + rt->present_bytes, peak_bytes = used_bytes;
     if (rt->client.memory)
         rt->client.memory(rt->client.user, &used_bytes, &peak_bytes);
-    rt->stats.peak_bytes = off_max(rt->stats.peak_bytes, peak_bytes);
+    off_stats *stats = &rt->stats;
+    stats->peak_bytes = off_max(stats->peak_bytes, peak_bytes);
+    if (peak_bytes > stats->excused_peak_bytes)
+        stats->limited_peak_bytes = off_max(stats->limited_peak_bytes, peak_bytes);
+    else if (rt->clock > stats->excused_until) /* The client's peak never falls, so it hides any lower one. */
+        stats->limited_peak_bytes = off_max(stats->limited_peak_bytes, used_bytes);
     return used_bytes;
+}
+
+/* The first tick under the next plan still finds the memory as this one has left it. */
+void off_guard_excuse_peak(offrt *rt) {
+    off_stats *stats = &rt->stats;
+    off_guard_used_bytes(rt);
+    stats->excused_peak_bytes = stats->peak_bytes;
+    stats->excused_until = rt->clock + 1;
+    if (!rt->has_plan || stats->limited_peak_bytes <= rt->plan.limit_bytes)
+        stats->limited_peak_bytes = 0;
 }
 
 int64_t off_guard_excess_bytes(offrt *rt, int64_t wanted_bytes) {
@@ -144,13 +159,13 @@ offrt_status off_guard_shed_for(offrt *rt, offrt_buffer *const *kept, size_t kep
 }
 
 offrt_status off_guard_check_peak(offrt *rt, offrt_error *err) {
-    if (!rt->has_plan || rt->stats.peak_bytes <= rt->plan.limit_bytes || (rt->stats.warned & OFF_WARN_OVER))
+    if (!rt->has_plan || rt->stats.limited_peak_bytes <= rt->plan.limit_bytes || (rt->stats.warned & OFF_WARN_OVER))
         return OFFRT_OK;
     char message[256];
     snprintf(message, sizeof message,
              "memory peaked at %s, over the limit of %s: the script needs more than it did when it was recorded; "
              "record it again with its largest inputs, or raise the limit",
-             off_size(rt->stats.peak_bytes).text, off_size(rt->plan.limit_bytes).text);
+             off_size(rt->stats.limited_peak_bytes).text, off_size(rt->plan.limit_bytes).text);
     if (!rt->client.strict) {
         off_warn(rt, OFF_WARN_OVER, "%s", message);
         return OFFRT_OK;

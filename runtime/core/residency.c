@@ -20,6 +20,18 @@ static bool needs_mapping(const offrt_buffer *buffer, unsigned flags) {
     return buffer->kind == OFFRT_PARAMETER || buffer->kind == OFFRT_GRADIENT || (flags & OFFRT_EXPOSED);
 }
 
+/* The guard, or an earlier plan, may have given the room that is reserved for a buffer to others. Those that are on the
+ * device give it back: at no cost if their homes are stale, and otherwise only if the tier cannot grow. */
+static void drop_spare_homes(offrt *rt, off_tier tier, bool current_too) {
+    offrt_buffer *buffer;
+    TAILQ_FOREACH(buffer, &rt->present, link) {
+        bool spare = buffer->residency == OFF_RESIDENT && buffer->home.region.tier == tier && !buffer->keeps_home &&
+                     off_planned_tier(rt, buffer) != (int)tier;
+        if (spare && (!buffer->home_current || (current_too && buffer->slot != OFF_NO_SLOT)))
+            off_drop_home(rt, buffer);
+    }
+}
+
 static offrt_status find_home_in(offrt *rt, offrt_buffer *buffer, off_tier tier, bool mapped, offrt_error *err) {
     off_homes *homes = &rt->homes[tier];
     unsigned needs = (buffer->kind == OFFRT_ACTIVATION ? OFF_HOME_PASSING : 0) | (mapped ? OFF_HOME_MAPPED : 0);
@@ -27,7 +39,10 @@ static offrt_status find_home_in(offrt *rt, offrt_buffer *buffer, off_tier tier,
         return OFFRT_OK;
     int64_t least_bytes = off_round_up(buffer->size_bytes, OFF_HOME_ALIGN);
     int64_t room_bytes = tier == OFF_TIER_HOST ? rt->host_limit_bytes - homes->size_bytes : OFF_MAX_BYTES;
-    if (room_bytes < least_bytes || (mapped && homes->pinning_refused))
+    bool is_full = room_bytes < least_bytes || (mapped && homes->pinning_refused);
+    if (off_planned_tier(rt, buffer) == (int)tier)
+        drop_spare_homes(rt, tier, is_full);
+    if (off_homes_take(homes, buffer->size_bytes, needs, &buffer->home) || is_full)
         return OFFRT_OK;
     int64_t piece_bytes = off_max(GROWTH_BYTES / least_bytes, 1) * least_bytes;
     OFF_TRY(off_homes_grow(homes, rt->device, tier, piece_bytes <= room_bytes ? piece_bytes : least_bytes, least_bytes,
@@ -40,8 +55,7 @@ static offrt_status find_home_in(offrt *rt, offrt_buffer *buffer, off_tier tier,
 static offrt_status find_home(offrt *rt, offrt_buffer *buffer, bool mapped, offrt_error *err) {
     if (rt->device->kind == OFF_DEVICE_CPU)
         return find_home_in(rt, buffer, OFF_TIER_DISK, false, err);
-    bool planned_on_disk = rt->has_plan && buffer->slot != OFF_NO_SLOT && rt->plan.tiers[buffer->slot] == OFF_TIER_DISK;
-    if (mapped || !planned_on_disk)
+    if (mapped || off_planned_tier(rt, buffer) != OFF_TIER_DISK)
         OFF_TRY(find_home_in(rt, buffer, OFF_TIER_HOST, mapped, err));
     if (rt->homes[OFF_TIER_HOST].pinning_refused)
         off_warn(rt, OFF_WARN_PAGEABLE,
@@ -111,11 +125,20 @@ offrt_status off_settle(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
     return status;
 }
 
+/* A home in another tier than the plan's, as an earlier plan leaves it, is given up when it has to be written anyway.
+ */
+static bool home_suits(const offrt *rt, const offrt_buffer *buffer, unsigned flags) {
+    if (needs_mapping(buffer, flags))
+        return buffer->home.region.device_address;
+    int tier = off_planned_tier(rt, buffer);
+    return buffer->home_current || tier == OFF_NO_TIER || tier == (int)buffer->home.region.tier;
+}
+
 /* Starts a store of a resident buffer, unless it is pinned or its home is current. */
 static offrt_status start_store(offrt *rt, offrt_buffer *buffer, unsigned flags, offrt_error *err) {
     if (flags & OFFRT_WRITTEN)
         buffer->home_current = false;
-    if (needs_mapping(buffer, flags) && !buffer->home.region.device_address)
+    if (!home_suits(rt, buffer, flags))
         off_drop_home(rt, buffer);
     if (buffer->home_current || (flags & OFFRT_PINNED))
         return OFFRT_OK;

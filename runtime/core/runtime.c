@@ -25,25 +25,6 @@ static offrt_status create(const offrt_options *options, offrt **out, offrt_erro
     return OFFRT_OK;
 }
 
-static offrt_status open_planned(offrt *rt, const offrt_options *options, offrt_error *err) {
-    if (!options->plan_path)
-        return off_fail(err, OFFRT_INVALID, "plan_path is required");
-    OFF_TRY(off_plan_read(options->plan_path, &rt->plan, err));
-    offrt_error fault;
-    if (off_plan_check(&rt->plan, &fault) != OFFRT_OK)
-        return off_fail(err, fault.status, "%s: %s; generate the plan again", options->plan_path, fault.message);
-    OFF_TRY(off_schedule_open(&rt->schedule, &rt->plan, err));
-    if (rt->plan.step.inference && !off_place_open(&rt->schedule.place, &rt->plan.step))
-        return off_no_memory(err);
-    rt->has_plan = true;
-    rt->host_limit_bytes = rt->plan.host_limit_bytes - rt->plan.host_state_bytes;
-    OFF_TRY(off_device_open(rt->plan.step.device, options->gpu, options->spill_dir, &rt->device, err));
-    for (int tier = 0; tier < OFF_TIERS; tier++)
-        if (rt->plan.tier_bytes[tier])
-            OFF_TRY(off_homes_grow(&rt->homes[tier], rt->device, tier, rt->plan.tier_bytes[tier], OFF_HOME_ALIGN, err));
-    return OFFRT_OK;
-}
-
 static offrt_status deliver(offrt *rt, offrt_status status, offrt **out) {
     if (status != OFFRT_OK)
         offrt_close(rt);
@@ -54,7 +35,7 @@ static offrt_status deliver(offrt *rt, offrt_status status, offrt **out) {
 offrt_status offrt_open(const offrt_options *options, offrt **out, offrt_error *err) {
     offrt *rt;
     OFF_TRY(create(options, &rt, err));
-    return deliver(rt, open_planned(rt, options, err), out);
+    return deliver(rt, offrt_set_plan(rt, options->plan_path, err), out);
 }
 
 offrt_status off_runtime_open_frugal(const offrt_options *options, off_device_kind device, offrt **out,
@@ -217,7 +198,7 @@ void offrt_close(offrt *rt) {
     }
     for (int tier = 0; tier < OFF_TIERS; tier++)
         off_homes_free(&rt->homes[tier]);
-    off_timeline_free(rt);
+    off_timeline_free(rt->timeline);
     off_schedule_close(&rt->schedule);
     off_plan_free(&rt->plan);
     free(rt);

@@ -1,6 +1,7 @@
 /* The runtime's state, shared by its parts:
  *
  *   runtime.c     the public functions, and the list of buffers
+ *   plan_load.c   puts a plan in force
  *   plan_index.c  indexes the plan for running
  *   schedule.c    follows the plan from tick to tick, and finds its way back to it
  *   inference.h   does that for a plan for inference
@@ -137,7 +138,9 @@ typedef struct off_stats {
     int64_t recomputed_bytes;
     int64_t shed_count, unplanned_fetch_count, unplanned_store_count, stayed_count, lack_count;
     int64_t step_began_ns, timed_ns;
-    int64_t peak_bytes;
+    int64_t peak_bytes;                        /* of the whole run */
+    int64_t limited_peak_bytes;                /* what the limit in force answers for */
+    int64_t excused_peak_bytes, excused_until; /* from before the plan was replaced; a tick of the clock */
     unsigned warned;
 } off_stats;
 
@@ -165,7 +168,8 @@ struct offrt {
     offrt_options client;
     off_witness witness;
     off_device *device;
-    bool has_plan; /* without one, nothing stays on the device between its uses */
+    bool has_plan;     /* without one, nothing stays on the device between its uses */
+    bool has_recorder; /* which gives out the slots */
     off_plan plan;
     off_schedule schedule;
     bool follows_busiest_rank;
@@ -215,6 +219,10 @@ static inline bool off_tick_is(const off_tick *tick, offrt_tick_kind kind, const
 void off_note_departure(offrt *rt, const char *reason);
 /* How many times as much memory as recorded the call that starts now may need, going by its inputs. At least 1. */
 double off_input_scale(const offrt *rt, int64_t recorded_bytes);
+/* The tier that the plan has reserved for the buffer, or OFF_NO_TIER. */
+static inline int off_planned_tier(const offrt *rt, const offrt_buffer *buffer) {
+    return rt->has_plan && buffer->slot != OFF_NO_SLOT ? rt->plan.tiers[buffer->slot] : OFF_NO_TIER;
+}
 /* Works out `away` for the time after the tick's actions, and moves away what the plan has away then. */
 offrt_status off_send_strays_away(offrt *rt, int32_t tick, offrt_error *err);
 /* Passes over the silent ticks that the client has left out before this one. */
@@ -252,6 +260,8 @@ void off_guard_note_lack(offrt *rt, int64_t lack_bytes);
 offrt_status off_guard_relieve(offrt *rt, int64_t lack_bytes, offrt_error *err);
 /* What could leave at the next tick, unless the client has pinned it. */
 int64_t off_guard_idle_bytes(const offrt *rt);
+/* The plan is about to be replaced, and the next one does not answer for the peak so far. */
+void off_guard_excuse_peak(offrt *rt);
 /* Warns, or fails if strict, once the measured peak is over the limit. */
 offrt_status off_guard_check_peak(offrt *rt, offrt_error *err);
 
@@ -294,6 +304,8 @@ void off_recipe_remove(offrt *rt, offrt_buffer *buffer);
 /* stats.c */
 
 void off_stats_end_step(offrt *rt);
+/* With a step of inference that has begun, since that ends only when the next begins. */
+int64_t off_stats_steps(const offrt *rt);
 void off_warn(offrt *rt, off_warning warning, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
 #endif

@@ -139,6 +139,14 @@ offrt_status off_send_strays_away(offrt *rt, int32_t tick, offrt_error *err) {
     return OFFRT_OK;
 }
 
+/* Follows off_send_strays_away. At the host limit a stray's room may be taken until its holder has come back. */
+static bool strays_lack_homes(const offrt *rt) {
+    for (int32_t slot = 0; slot < rt->plan.step.buffer_count; slot++)
+        if (should_go(rt, slot) && rt->schedule.holders[slot]->block && !rt->schedule.holders[slot]->home.size_bytes)
+            return true;
+    return false;
+}
+
 /* Follows compute_away. */
 static offrt_status bring_strays_back(offrt *rt, int32_t tick, offrt_error *err) {
     for (int32_t slot = 0; slot < rt->plan.step.buffer_count; slot++) {
@@ -291,7 +299,7 @@ static offrt_status follow(offrt *rt, int32_t t, offrt_buffer *const *uses, size
     if (kind == OFFRT_TICK_STEP && !rejoining)
         OFF_TRY(off_send_strays_away(rt, t, err));
     if (tidies || kind == OFFRT_TICK_FORWARD)
-        schedule->wary = schedule->scale > 1 || !plan_fits(rt, t);
+        schedule->wary = schedule->scale > 1 || !plan_fits(rt, t) || (tidies && strays_lack_homes(rt));
     if (tidies)
         OFF_TRY(bring_strays_back(rt, t, err));
     if (schedule->shortfall.has_shed && !off_guard_shortfall_bytes(rt, t)) {

@@ -28,8 +28,7 @@ static offrt_status reserve_homes(offrt *rt, const buffer_array *all, offrt_erro
     int64_t wanted_bytes = rt->plan.tier_bytes[tier];
     for (size_t i = 0; i < all->count; i++) {
         const offrt_buffer *buffer = all->items[i];
-        bool reserved = is_planned(rt, buffer) && rt->plan.tiers[buffer->slot] != OFF_NO_TIER;
-        if (!reserved && (buffer->asleep || buffer->keeps_home))
+        if (off_planned_tier(rt, buffer) == OFF_NO_TIER && (buffer->asleep || buffer->keeps_home))
             wanted_bytes += off_round_up(buffer->size_bytes, OFF_HOME_ALIGN);
     }
     if (tier == OFF_TIER_HOST && (wanted_bytes > rt->host_limit_bytes || rt->homes[tier].pinning_refused))

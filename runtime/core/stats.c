@@ -30,6 +30,10 @@ void off_stats_end_step(offrt *rt) {
     stats->step_began_ns = now_ns;
 }
 
+int64_t off_stats_steps(const offrt *rt) {
+    return rt->stats.steps + (rt->plan.step.inference && (rt->schedule.place.step_calls || rt->schedule.left));
+}
+
 static json_t *bytes_by_kind(const off_stats *stats, off_direction direction) {
     json_t *object = json_object();
     for (int kind = 0; kind < OFF_BUFFER_KINDS; kind++)
@@ -41,8 +45,6 @@ char *offrt_stats(offrt *rt) {
     const off_stats *stats = &rt->stats;
     off_stalls stalls = rt->device->ops->stalls(rt->device);
     int64_t timed_steps = stats->steps - UNTIMED_STEPS;
-    /* A step of inference ends only when the next begins. */
-    bool unfinished = rt->plan.step.inference && (rt->schedule.place.step_calls || rt->schedule.left);
     off_guard_used_bytes(rt);
     const struct {
         const char *key;
@@ -55,7 +57,7 @@ char *offrt_stats(offrt *rt) {
         {"predicted_step_s", json_real(rt->plan.predicted_step_s)},
         {"measured_step_s",
          timed_steps > 0 ? json_real(off_seconds(stats->timed_ns) / (double)timed_steps) : json_null()},
-        {"steps", json_integer(stats->steps + unfinished)},
+        {"steps", json_integer(off_stats_steps(rt))},
         {"steps_off_plan", json_integer(stats->steps_left)},
         {"stored_bytes", bytes_by_kind(stats, OFF_OUT)},
         {"fetched_bytes", bytes_by_kind(stats, OFF_IN)},

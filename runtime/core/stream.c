@@ -95,26 +95,11 @@ static offrt_status catch_up(offrt *rt, int32_t t, offrt_error *err) {
     return OFFRT_OK;
 }
 
-/* Weights keep their homes, so that none is stored twice, until the host tier has no room for the plan's. */
-static void drop_spare_homes(offrt *rt) {
-    offrt_buffer *buffer;
-    TAILQ_FOREACH(buffer, &rt->present, link) {
-        if (buffer->slot != OFF_NO_SLOT && rt->plan.tiers[buffer->slot] == OFF_NO_TIER &&
-            buffer->residency == OFF_RESIDENT && !buffer->keeps_home)
-            off_drop_home(rt, buffer);
-    }
-}
-
 static offrt_status release(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
     if (!buffer || !buffer->block)
         return OFFRT_OK;
-    bool idle = buffer->used_until < rt->clock;
-    if (idle)
+    if (buffer->used_until < rt->clock)
         OFF_TRY(off_release(rt, buffer, err));
-    if (idle && buffer->block && !buffer->home.size_bytes && rt->device->kind == OFF_DEVICE_CUDA) {
-        drop_spare_homes(rt);
-        OFF_TRY(off_release(rt, buffer, err));
-    }
     rt->stats.stayed_count += buffer->block != NULL;
     return OFFRT_OK;
 }

@@ -33,13 +33,10 @@ struct off_run_timeline {
     sheet sheets[2];
     sheet *kept, *open; /* `open` is NULL between recorded steps */
     int32_t most_ticks, most_spans;
-    int64_t next_step, failures;
+    int64_t first_step, next_step, failures;
 };
 
-offrt_status offrt_keep_timeline(offrt *rt, offrt_error *err) {
-    if (rt->timeline)
-        return OFFRT_OK;
-    const off_plan *plan = &rt->plan;
+off_run_timeline *off_timeline_open(const off_plan *plan, int64_t past_steps) {
     const int32_t *first_action = plan->first_action;
     int64_t ticks = plan->step.tick_count;
     /* A span for each action, and room for every buffer to make one unplanned copy. */
@@ -50,22 +47,29 @@ offrt_status offrt_keep_timeline(offrt *rt, offrt_error *err) {
         spans += (int64_t)(r->count - 1) * (first_action[r->end] - first_action[r->first]);
     }
     bool fits = ticks + spans <= MOST_ROWS;
-    off_run_timeline *timeline = rt->timeline = calloc(1, sizeof *timeline);
+    off_run_timeline *timeline = calloc(1, sizeof *timeline);
     if (!timeline)
-        return off_no_memory(err);
-    /* The first step creates the optimizer's state. */
-    *timeline = (off_run_timeline){.kept = &timeline->sheets[0], .next_step = fits ? 2 : INT64_MAX};
+        return NULL;
+    /* The next step joins the plan, and may create the optimizer's state. */
+    timeline->kept = &timeline->sheets[0];
+    timeline->first_step = timeline->next_step = fits ? past_steps + 2 : INT64_MAX;
     for (sheet *s = timeline->sheets; fits && s < timeline->sheets + 2; s++) {
         timeline->most_ticks = (int32_t)ticks;
         timeline->most_spans = (int32_t)spans;
         s->ticks = calloc((size_t)ticks, sizeof *s->ticks);
         s->spans = calloc((size_t)spans + 1, sizeof *s->spans);
         if (!s->ticks || !s->spans) {
-            off_timeline_free(rt);
-            return off_no_memory(err);
+            off_timeline_free(timeline);
+            return NULL;
         }
     }
-    return OFFRT_OK;
+    return timeline;
+}
+
+offrt_status offrt_keep_timeline(offrt *rt, offrt_error *err) {
+    if (!rt->timeline)
+        rt->timeline = off_timeline_open(&rt->plan, 0);
+    return rt->timeline ? OFFRT_OK : off_no_memory(err);
 }
 
 /* Never the very next step, in which copies from this one still land. The pause varies, so that a script which leaves
@@ -75,12 +79,21 @@ static void give_up(off_run_timeline *timeline) {
     timeline->open = NULL;
 }
 
-static void start_sheet(offrt *rt, int64_t step) {
-    off_run_timeline *timeline = rt->timeline;
-    sheet *s = timeline->open = &timeline->sheets[timeline->kept == timeline->sheets];
+static void forget_stamps(offrt *rt, const sheet *s) {
     rt->device->ops->forget_stamps(rt->device, s->ticks, (size_t)s->tick_count * sizeof *s->ticks);
     rt->device->ops->forget_stamps(rt->device, s->spans, (size_t)s->span_count * sizeof *s->spans);
     rt->device->ops->forget_stamps(rt->device, &s->end_ns, sizeof s->end_ns);
+}
+
+void off_timeline_abandon(offrt *rt) {
+    for (int s = 0; rt->timeline && s < 2; s++)
+        forget_stamps(rt, &rt->timeline->sheets[s]);
+}
+
+static void start_sheet(offrt *rt, int64_t step) {
+    off_run_timeline *timeline = rt->timeline;
+    sheet *s = timeline->open = &timeline->sheets[timeline->kept == timeline->sheets];
+    forget_stamps(rt, s);
     *s = (sheet){.ticks = s->ticks, .spans = s->spans, .step = step};
 }
 
@@ -89,7 +102,7 @@ static void keep_sheet(offrt *rt) {
     off_run_timeline *timeline = rt->timeline;
     sheet *s = timeline->kept = timeline->open;
     rt->device->ops->stamp(rt->device, &s->end_ns);
-    timeline->next_step = s->step + (s->step == 2 ? 2 : STEPS_APART);
+    timeline->next_step = s->step + (s->step == timeline->first_step ? 2 : STEPS_APART);
     timeline->open = NULL;
 }
 
@@ -198,11 +211,10 @@ json_t *off_timeline_json(offrt *rt) {
                      list_spans(s, start_ns));
 }
 
-void off_timeline_free(offrt *rt) {
-    for (int s = 0; rt->timeline && s < 2; s++) {
-        free(rt->timeline->sheets[s].ticks);
-        free(rt->timeline->sheets[s].spans);
+void off_timeline_free(off_run_timeline *timeline) {
+    for (int s = 0; timeline && s < 2; s++) {
+        free(timeline->sheets[s].ticks);
+        free(timeline->sheets[s].spans);
     }
-    free(rt->timeline);
-    rt->timeline = NULL;
+    free(timeline);
 }

@@ -8,6 +8,9 @@
 
 #include <jansson.h>
 
+/* For a plan that comes into force after `past_steps`. NULL if memory ran out. */
+off_run_timeline *off_timeline_open(const off_plan *plan, int64_t past_steps);
+
 /* Unless rt->timeline is recording this step, these four do nothing, and those that return times return NULL. */
 
 /* Compute has reached this tick of the plan, or OFF_NO_TICK. */
@@ -21,7 +24,9 @@ void off_timeline_end(offrt *rt, int64_t *span_ns);
 /* JSON's null until a step is complete; NULL if memory ran out. Waits for the device. */
 json_t *off_timeline_json(offrt *rt);
 
-/* Only after the device has closed, since that may still write times. */
-void off_timeline_free(offrt *rt);
+/* Keeps the device from writing any more times into it. No transfer may be under way. */
+void off_timeline_abandon(offrt *rt);
+/* Only after that, or after the device has closed. Accepts NULL. */
+void off_timeline_free(off_run_timeline *timeline);
 
 #endif

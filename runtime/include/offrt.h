@@ -73,6 +73,17 @@ typedef struct offrt_options {
 /* Reads and checks the plan, opens the device, and reserves the plan's pinned arena and spill file. */
 OFFRT_API offrt_status offrt_open(const offrt_options *options, offrt **out, offrt_error *err);
 
+/* Replaces the plan, after a step tick or between two calls of inference. The new one is read and checked first, and
+ * must be for the same kind of device; after any failure the old one is still in force.
+ *
+ * Buffers stay where they are, with their homes and recipes, but lose their names: call offrt_name again for each. The
+ * tiers grow by what they lack for the new plan, and never shrink. The next step moves the buffers to where that plan
+ * has them, within its limit, and does not count as a departure; the steps after it are as planned.
+ *
+ * The statistics go on, with the new plan's limit and predictions, and a timeline starts again. A peak that was reached
+ * before this call does not count as going over the new limit. */
+OFFRT_API offrt_status offrt_set_plan(offrt *rt, const char *plan_path, offrt_error *err);
+
 /* Introduces a buffer that is on the device. An activation is identified by the save tick that follows. */
 OFFRT_API offrt_status offrt_add(offrt *rt, offrt_buffer_kind kind, void *block, int64_t size_bytes, void *tag,
                                  offrt_buffer **out, offrt_error *err);

@@ -208,6 +208,13 @@ void trainer_build(trainer *t) {
     }
 }
 
+void trainer_name_all(trainer *t) {
+    for (int kind = OFFRT_PARAMETER; kind < OFF_BUFFER_KINDS; kind++)
+        for (int i = 0; i < LAYERS; i++)
+            if (t->tensors[kind][i].buffer)
+                assert_ok(offrt_name(t->rt, t->tensors[kind][i].buffer, weight_names[i], &t->err), t->err);
+}
+
 offrt_status trainer_forward(trainer *t) {
     tensor *weights = t->tensors[OFFRT_PARAMETER], *saved = t->tensors[OFFRT_ACTIVATION];
     if (t->rt)
@@ -265,7 +272,23 @@ offrt_status trainer_update(trainer *t) {
     return OFFRT_OK;
 }
 
+/* What it reads goes into the seed, and so into the checksum. */
+static offrt_status infer(trainer *t) {
+    OFF_TRY(tick(t, OFFRT_TICK_FORWARD, "", NULL, NULL, NULL));
+    for (int i = 0; i < LAYERS; i++) {
+        tensor *weight = &t->tensors[OFFRT_PARAMETER][i];
+        OFF_TRY(tick(t, OFFRT_TICK_ENTER, layer_names[i], weight, NULL, NULL));
+        if (t->cuda)
+            off_test_cuda_run(NULL, &(off_test_range){weight->data, weight->size_bytes, 0}, 1);
+        t->seed += weight->data[61];
+        OFF_TRY(tick(t, OFFRT_TICK_EXIT, layer_names[i], NULL, NULL, NULL));
+    }
+    return tick(t, OFFRT_TICK_EXIT, "", NULL, NULL, NULL);
+}
+
 offrt_status trainer_step(trainer *t) {
+    if (t->infers)
+        return infer(t);
     for (int pass = 0; pass < t->passes; pass++)
         OFF_TRY(trainer_pass(t));
     return trainer_update(t);
@@ -286,7 +309,7 @@ void trainer_poke(trainer *t, tensor *target) {
 }
 
 uint64_t trainer_finish(trainer *t) {
-    uint64_t sum = 0;
+    uint64_t sum = t->seed;
     for (int kind = 0; kind < OFF_BUFFER_KINDS; kind++)
         for (int i = 0; i < LAYERS; i++) {
             tensor *x = &t->tensors[kind][i];
@@ -303,11 +326,15 @@ uint64_t trainer_finish(trainer *t) {
     return sum;
 }
 
+void trainer_start_recording(trainer *t) {
+    offrt_options options = trainer_options(t, NULL);
+    assert_ok(off_runtime_open_frugal(&options, t->cuda ? OFF_DEVICE_CUDA : OFF_DEVICE_CPU, &t->rt, &t->err), t->err);
+    assert_ok(off_recorder_open(t->rt, sample, false, &t->recorder, &t->err), t->err);
+}
+
 void trainer_record(const trainer *model, off_profile *profile) {
     trainer t = *model;
-    offrt_options options = trainer_options(&t, NULL);
-    assert_ok(off_runtime_open_frugal(&options, t.cuda ? OFF_DEVICE_CUDA : OFF_DEVICE_CPU, &t.rt, &t.err), t.err);
-    assert_ok(off_recorder_open(t.rt, sample, false, &t.recorder, &t.err), t.err);
+    trainer_start_recording(&t);
     trainer_build(&t);
     for (int step = 0; step < 4; step++)
         assert_ok(trainer_step(&t), t.err);
@@ -319,7 +346,7 @@ void trainer_record(const trainer *model, off_profile *profile) {
 void trainer_plan(const trainer *model, const char *limit, const char *host_limit, const char *path, off_plan *plan) {
     static off_profile recorded[2][2][MAX_RECORDED_PASSES + 1]; /* Calibration is slow under the sanitizers. */
     assert_in_range(model->passes, 1, MAX_RECORDED_PASSES);
-    off_profile *profile = &recorded[model->cuda][model->recomputes][model->passes];
+    off_profile *profile = &recorded[model->cuda][model->recomputes][model->infers ? 0 : model->passes];
     offrt_error err;
     if (!profile->step.ticks)
         trainer_record(model, profile);

@@ -24,6 +24,7 @@ typedef struct trainer {
     bool recomputes; /* activations have recipes, in chains of three, and the plan uses them all */
     bool refuses_drops;
     bool omits_exits;
+    bool infers; /* a step is one call, which only reads the weights */
     int64_t activation_bytes;
     int passes; /* forward and backward passes in a step */
     offrt *rt;  /* NULL for a plain run */
@@ -42,6 +43,9 @@ offrt_options trainer_options(trainer *t, const char *plan_path);
 /* Creates the parameters. Open the runtime first, if there is to be one. */
 void trainer_build(trainer *t);
 
+/* Names every buffer that has a name, as after a change of plan. */
+void trainer_name_all(trainer *t);
+
 /* Each stops at the first tick that fails, with t->err filled in. */
 offrt_status trainer_forward(trainer *t);
 offrt_status trainer_backward(trainer *t);
@@ -55,6 +59,9 @@ void trainer_poke(trainer *t, tensor *target);
 
 /* Closes the runtime, frees everything, and returns a checksum of the parameters and their state. */
 uint64_t trainer_finish(trainer *t);
+
+/* Opens a frugal runtime and its recorder. */
+void trainer_start_recording(trainer *t);
 
 /* Records a fresh trainer that is set up like `model`, and plans it. The caller frees the plan. */
 void trainer_record(const trainer *model, off_profile *profile);
