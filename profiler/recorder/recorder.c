@@ -91,11 +91,11 @@ static void log_event(off_recorder *recorder, off_event_kind kind, int32_t slot)
 /* Its block differs from its home, so its latest use, which may have ended the step before, was a write. */
 static void learn_write(void *learner, offrt_buffer *buffer) {
     const off_trace *trace = &((off_recorder *)learner)->trace;
-    for (size_t back = 1; buffer->slot != OFF_NO_SLOT && back <= 2 && back <= trace->steps.count; back++) {
+    for (size_t back = 1; buffer->traced_slot != OFF_NO_SLOT && back <= 2 && back <= trace->steps.count; back++) {
         const off_traced_step *step = &trace->steps.items[trace->steps.count - back];
         for (size_t e = step->events.count; e-- > 0;) {
             off_event *event = &step->events.items[e];
-            if (event->slot == buffer->slot && (event->kind == OFF_READ || event->kind == OFF_WRITE)) {
+            if (event->slot == buffer->traced_slot && (event->kind == OFF_READ || event->kind == OFF_WRITE)) {
                 event->kind = OFF_WRITE;
                 return;
             }
@@ -126,25 +126,25 @@ offrt_status off_recorder_name(off_recorder *recorder, offrt_buffer *buffer, con
 
 /* The caller has logged the buffer's use of this interval. */
 static void unbind(off_recorder *recorder, offrt_buffer *buffer) {
-    if (!buffer || buffer->slot == OFF_NO_SLOT)
+    if (!buffer || buffer->traced_slot == OFF_NO_SLOT)
         return;
-    log_event(recorder, OFF_DIED, buffer->slot);
-    recorder->trace.slots.items[buffer->slot].holder = NULL;
-    buffer->slot = OFF_NO_SLOT;
+    log_event(recorder, OFF_DIED, buffer->traced_slot);
+    recorder->trace.slots.items[buffer->traced_slot].holder = NULL;
+    buffer->traced_slot = OFF_NO_SLOT;
 }
 
 void off_recorder_forget(off_recorder *recorder, offrt_buffer *buffer) {
     for (size_t i = 0; i < recorder->newborns.count; i++)
         if (recorder->newborns.items[i].buffer == buffer)
             recorder->newborns.items[i].buffer = NULL;
-    if (buffer->slot != OFF_NO_SLOT && buffer->block)
-        log_event(recorder, OFF_READ, buffer->slot); /* Whether it was written no longer matters. */
+    if (buffer->traced_slot != OFF_NO_SLOT && buffer->block)
+        log_event(recorder, OFF_READ, buffer->traced_slot); /* Whether it was written no longer matters. */
     unbind(recorder, buffer);
 }
 
 void off_recorder_touch(off_recorder *recorder, const offrt_buffer *buffer) {
-    if (buffer->slot != OFF_NO_SLOT)
-        log_event(recorder, OFF_TOUCHED, buffer->slot);
+    if (buffer->traced_slot != OFF_NO_SLOT)
+        log_event(recorder, OFF_TOUCHED, buffer->traced_slot);
 }
 
 static offrt_status end_interval(off_recorder *recorder, offrt_error *err) {
@@ -165,9 +165,9 @@ static offrt_status end_interval(off_recorder *recorder, offrt_error *err) {
     recorder->base_bytes = off_max(recorder->base_bytes, memory.base_bytes);
     offrt_buffer *buffer;
     TAILQ_FOREACH(buffer, &rt->present, link) {
-        if (buffer->slot != OFF_NO_SLOT)
+        if (buffer->traced_slot != OFF_NO_SLOT)
             log_event(recorder, rt->client.inspect(rt->client.user, buffer->tag) & OFFRT_WRITTEN ? OFF_WRITE : OFF_READ,
-                      buffer->slot);
+                      buffer->traced_slot);
     }
     return OFFRT_OK;
 }
@@ -186,9 +186,9 @@ static offrt_status begin_interval(off_recorder *recorder, offrt_error *err) {
     recorder->managed_bytes = 0;
     const offrt_buffer *buffer;
     TAILQ_FOREACH(buffer, &recorder->rt->present, link) {
-        recorder->managed_bytes += buffer->slot != OFF_NO_SLOT ? buffer->size_bytes : 0;
+        recorder->managed_bytes += buffer->traced_slot != OFF_NO_SLOT ? buffer->size_bytes : 0;
         tick->activation_bytes +=
-            buffer->slot != OFF_NO_SLOT && buffer->kind == OFFRT_ACTIVATION ? buffer->size_bytes : 0;
+            buffer->traced_slot != OFF_NO_SLOT && buffer->kind == OFFRT_ACTIVATION ? buffer->size_bytes : 0;
     }
     recorder->sample(recorder->rt->client.user, &memory);
     recorder->start_bytes = memory.allocated_bytes;
@@ -216,7 +216,7 @@ offrt_status off_recorder_begin_trial(off_recorder *recorder, offrt_buffer *cons
                        .source_count = source_count,
                        .size_bytes = recorder->rt->fresh->size_bytes};
     for (size_t s = 0; s < source_count; s++) {
-        PUSH(recorder, recorder->trace.source_slots, sources[s]->slot);
+        PUSH(recorder, recorder->trace.source_slots, sources[s]->traced_slot);
         OFF_TRY(off_need(recorder->rt, sources[s], err));
     }
     if (recorder->out_of_memory || !OFF_PUSH(step->trials, trial))
@@ -247,8 +247,9 @@ offrt_status off_recorder_end_trial(off_recorder *recorder, offrt_error *err) {
 
 void off_recorder_confirm_trial(off_recorder *recorder, const offrt_buffer *buffer) {
     off_traced_step *step = current_step(recorder);
-    size_t index = buffer->slot == OFF_NO_SLOT ? SIZE_MAX : recorder->trace.slots.items[buffer->slot].trial;
-    if (index < step->trials.count && step->trials.items[index].slot == buffer->slot)
+    size_t index =
+        buffer->traced_slot == OFF_NO_SLOT ? SIZE_MAX : recorder->trace.slots.items[buffer->traced_slot].trial;
+    if (index < step->trials.count && step->trials.items[index].slot == buffer->traced_slot)
         step->trials.items[index].due = (int32_t)step->ticks.count;
 }
 
@@ -325,16 +326,16 @@ static void log_births(off_recorder *recorder) {
     for (size_t i = 0; i < recorder->newborns.count; i++) {
         offrt_buffer *buffer = recorder->newborns.items[i].buffer;
         off_slot *slot = &recorder->trace.slots.items[recorder->newborns.items[i].slot];
-        if (!buffer || slot->holder || buffer->slot != OFF_NO_SLOT)
+        if (!buffer || slot->holder || buffer->traced_slot != OFF_NO_SLOT)
             continue;
-        buffer->slot = recorder->newborns.items[i].slot;
+        buffer->traced_slot = recorder->newborns.items[i].slot;
         slot->holder = buffer;
         slot->size_bytes = off_max(slot->size_bytes, buffer->size_bytes);
         current_step(recorder)->saved_bytes += buffer->kind == OFFRT_ACTIVATION ? buffer->size_bytes : 0;
-        log_event(recorder, OFF_BORN, buffer->slot);
+        log_event(recorder, OFF_BORN, buffer->traced_slot);
         off_trial *trial = latest_trial(recorder, current_step(recorder)->ticks.count - 1);
         if (trial && buffer == recorder->rt->fresh) {
-            trial->slot = buffer->slot;
+            trial->slot = buffer->traced_slot;
             slot->trial = current_step(recorder)->trials.count - 1;
         }
     }

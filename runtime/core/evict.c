@@ -1,52 +1,65 @@
-/* The guard's choice under a plan for inference, which knows when each weight is needed next. */
-#include "runtime/core/inference.h"
+/* Chooses the buffers that make way when room is short, by the ranks that the mode gives them. */
+#include "runtime/core/runtime.h"
 
 #include <stdlib.h>
 
 typedef struct candidate {
     offrt_buffer *buffer;
-    int64_t rank; /* the highest goes first */
-    size_t age;   /* its place in the list of those that are present */
+    int64_t rank, tie; /* the highest goes first */
 } candidate;
 
 typedef OFF_ARRAY(candidate) candidates;
 
-/* Of weights that the plan does not know, the one used last is needed last, as in any cycle. Of the rest, the oldest.
- */
-static int by_rank(const void *left, const void *right) {
-    const candidate *a = left, *b = right;
-    if (a->rank != b->rank)
-        return a->rank > b->rank ? -1 : 1;
-    return (a->age < b->age) == (a->buffer->kind == OFFRT_PARAMETER) ? 1 : -1;
+int64_t off_rank_by_kind(const offrt *rt, const offrt_buffer *buffer, int32_t horizon) {
+    static const int64_t ranks[] = {[OFFRT_STATE] = 3, [OFFRT_ACTIVATION] = 2, [OFFRT_GRADIENT] = 1};
+    (void)rt, (void)horizon;
+    return ranks[buffer->kind];
 }
 
-/* Giving up a fetch wastes the link's time, so that comes last. */
-static bool list_candidates(offrt *rt, int32_t horizon, candidates *list) {
-    int64_t never = rt->plan.step.tick_count;
+/* A pass visits parameters in turn, so of equal ones those that it has just left go first. Of anything else the oldest
+ * go, since backward takes activations in reverse. */
+static bool list_candidates(const offrt *rt, int32_t horizon, candidates *list) {
     offrt_buffer *buffer;
     TAILQ_FOREACH(buffer, &rt->present, link) {
-        int64_t distance = buffer->kind != OFFRT_PARAMETER ? never + 2
-                           : buffer->slot == OFF_NO_SLOT   ? never + 1
-                                                           : off_place_distance(rt, buffer->slot);
-        bool arriving = buffer->residency == OFF_FETCHING;
-        if (buffer->lent || buffer->used_until >= rt->clock || distance <= horizon || (arriving && horizon))
-            continue;
-        if (!OFF_PUSH(*list, (candidate){buffer, arriving ? distance - never : distance, list->count}))
+        int64_t rank = off_is_idle(rt, buffer) ? rt->mode->rank(rt, buffer, horizon) : OFF_STAYS;
+        int64_t place = (int64_t)list->count;
+        if (rank != OFF_STAYS &&
+            !OFF_PUSH(*list, (candidate){buffer, rank, buffer->kind == OFFRT_PARAMETER ? place : -place}))
             return false;
     }
     return true;
 }
 
+static bool goes_before(const candidate *a, const candidate *b) {
+    return a->rank != b->rank ? a->rank > b->rank : a->tie > b->tie;
+}
+
+static void sift_down(candidate *heap, size_t count, size_t at) {
+    candidate moving = heap[at];
+    for (size_t child; (child = 2 * at + 1) < count; at = child) {
+        child += child + 1 < count && goes_before(&heap[child + 1], &heap[child]);
+        if (!goes_before(&heap[child], &moving))
+            break;
+        heap[at] = heap[child];
+    }
+    heap[at] = moving;
+}
+
+/* Off the plan this runs at most ticks, for a few buffers among thousands, so it takes them from a heap instead of
+ * sorting all. Returns how many it has put at the end of the list, where the last goes first. */
 static size_t choose(offrt *rt, candidates *list, int64_t missing_bytes) {
-    size_t chosen = 0;
-    if (list->count)
-        qsort(list->items, list->count, sizeof *list->items, by_rank);
-    for (size_t i = 0; i < list->count && missing_bytes > 0; i++) {
-        const offrt_buffer *buffer = list->items[i].buffer;
-        if (buffer->residency != OFF_FETCHING && (rt->client.inspect(rt->client.user, buffer->tag) & OFFRT_PINNED))
+    size_t left = list->count, chosen = 0;
+    for (size_t at = left / 2; at-- > 0;)
+        sift_down(list->items, left, at);
+    while (left && missing_bytes > 0) {
+        candidate top = list->items[0];
+        list->items[0] = list->items[--left];
+        sift_down(list->items, left, 0);
+        if (top.buffer->residency != OFF_FETCHING &&
+            (rt->client.inspect(rt->client.user, top.buffer->tag) & OFFRT_PINNED))
             continue;
-        missing_bytes -= buffer->size_bytes;
-        list->items[chosen++] = list->items[i];
+        missing_bytes -= top.buffer->size_bytes;
+        list->items[list->count - ++chosen] = top;
     }
     return chosen;
 }
@@ -56,12 +69,13 @@ offrt_status off_evict(offrt *rt, int64_t missing_bytes, int32_t horizon, offrt_
         return OFFRT_OK;
     candidates list = {0};
     offrt_status status = list_candidates(rt, horizon, &list) ? OFFRT_OK : off_no_memory(err);
-    size_t count = choose(rt, &list, missing_bytes);
-    for (size_t i = 0; status == OFFRT_OK && i < count; i++)
-        status = off_store(rt, list.items[i].buffer, err);
-    for (size_t i = 0; status == OFFRT_OK && i < count; i++) {
-        rt->schedule.place.behind |= list.items[i].buffer->slot != OFF_NO_SLOT;
-        status = off_release(rt, list.items[i].buffer, err);
+    size_t count = status == OFFRT_OK ? choose(rt, &list, missing_bytes) : 0;
+    for (size_t i = 1; status == OFFRT_OK && i <= count; i++)
+        status = off_store(rt, list.items[list.count - i].buffer, err);
+    for (size_t i = 1; status == OFFRT_OK && i <= count; i++) {
+        offrt_buffer *buffer = list.items[list.count - i].buffer;
+        rt->schedule.behind |= buffer->slot != OFF_NO_SLOT;
+        status = off_release(rt, buffer, err);
     }
     rt->stats.shed_count += (int64_t)count;
     free(list.items);

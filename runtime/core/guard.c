@@ -1,11 +1,10 @@
 /* Keeps the limit when the plan alone does not: off the plan, with larger inputs, and before the first step. */
-#include "runtime/core/inference.h"
+#include "runtime/core/runtime.h"
 
 #include "base/numbers.h"
 #include "base/size.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
 #define FIRST_PATIENCE_STEPS 8
 
@@ -28,13 +27,17 @@ void off_guard_excuse_peak(offrt *rt) {
     off_guard_used_bytes(rt);
     stats->excused_peak_bytes = stats->peak_bytes;
     stats->excused_until = rt->clock + 1;
-    if (!rt->has_plan || stats->limited_peak_bytes <= rt->plan.limit_bytes)
+    if (stats->limited_peak_bytes <= rt->plan.limit_bytes)
         stats->limited_peak_bytes = 0;
 }
 
 int64_t off_guard_excess_bytes(offrt *rt, int64_t wanted_bytes) {
     /* A plan leaves the whole slack free. Asking for half keeps noise in the base from setting the guard off. */
     return off_guard_used_bytes(rt) + wanted_bytes + rt->plan.step.slack_bytes / 2 - rt->plan.limit_bytes;
+}
+
+int64_t off_guard_room_bytes(offrt *rt) {
+    return -off_guard_excess_bytes(rt, 0);
 }
 
 int64_t off_guard_shortfall_bytes(const offrt *rt, int32_t tick) {
@@ -47,31 +50,25 @@ int64_t off_guard_shortfall_bytes(const offrt *rt, int32_t tick) {
 
 /* A lack varies from step to step with the layout of the device's memory, so the margin is wider than it. */
 void off_guard_note_lack(offrt *rt, int64_t lack_bytes) {
-    off_schedule *schedule = &rt->schedule;
-    off_shortfall *shortfall = &schedule->shortfall;
+    off_shortfall *shortfall = &rt->schedule.shortfall;
     const off_step *step = &rt->plan.step;
     if (!off_guard_shortfall_bytes(rt, OFF_NO_TICK)) {
         int64_t patience_steps = off_max(2 * shortfall->patience_steps, FIRST_PATIENCE_STEPS);
         *shortfall = (off_shortfall){0, INT64_MAX, rt->stats.steps + patience_steps, patience_steps, false};
     }
-    bool placed = rt->has_plan && schedule->following && !step->inference;
-    int64_t unmanaged_bytes =
-        placed ? step->ticks[(schedule->next + step->tick_count - 1) % step->tick_count].unmanaged_bytes : 0;
+    int32_t interval = off_planned_interval(rt);
+    int64_t unmanaged_bytes = interval == OFF_NO_TICK ? 0 : step->ticks[interval].unmanaged_bytes;
     shortfall->least_unmanaged_bytes = off_min(shortfall->least_unmanaged_bytes, unmanaged_bytes / 2);
     shortfall->size_bytes = off_max(shortfall->size_bytes, lack_bytes + step->slack_bytes / 8) + lack_bytes / 2;
     shortfall->has_shed = true;
     rt->stats.lack_count++;
 }
 
-static bool is_idle(const offrt *rt, const offrt_buffer *buffer) {
-    return !buffer->lent && buffer->used_until < rt->clock;
-}
-
 int64_t off_guard_idle_bytes(const offrt *rt) {
     int64_t bytes = 0;
     const offrt_buffer *buffer;
     TAILQ_FOREACH(buffer, &rt->present, link) {
-        bytes += is_idle(rt, buffer) ? buffer->size_bytes : 0;
+        bytes += off_is_idle(rt, buffer) ? buffer->size_bytes : 0;
     }
     return bytes;
 }
@@ -89,7 +86,7 @@ offrt_status off_guard_relieve(offrt *rt, int64_t lack_bytes, offrt_error *err) 
     }
     for (buffer = TAILQ_FIRST(&rt->present); buffer && rt->present_bytes > target_bytes; buffer = next) {
         next = TAILQ_NEXT(buffer, link);
-        if (buffer->kind != OFFRT_ACTIVATION || !is_idle(rt, buffer) ||
+        if (buffer->kind != OFFRT_ACTIVATION || !off_is_idle(rt, buffer) ||
             (rt->client.inspect(rt->client.user, buffer->tag) & (OFFRT_PINNED | OFFRT_EXPOSED)))
             continue;
         OFF_TRY(off_release(rt, buffer, err));
@@ -98,51 +95,9 @@ offrt_status off_guard_relieve(offrt *rt, int64_t lack_bytes, offrt_error *err) 
     return OFFRT_OK;
 }
 
-typedef struct victims {
-    OFF_ARRAY(offrt_buffer *) chosen;
-    int64_t missing_bytes;
-} victims;
-
-static bool consider(offrt *rt, offrt_buffer *buffer, offrt_buffer_kind kind, victims *list) {
-    if (buffer->kind != kind || !is_idle(rt, buffer))
-        return true;
-    if (buffer->residency != OFF_FETCHING && (rt->client.inspect(rt->client.user, buffer->tag) & OFFRT_PINNED))
-        return true;
-    list->missing_bytes -= buffer->size_bytes;
-    return OFF_PUSH(list->chosen, buffer);
-}
-
-/* What is needed furthest ahead goes first. Backward takes activations in reverse, so the oldest of those go; a pass
- * visits parameters in turn, so the ones it has just left go. */
-static bool choose(offrt *rt, victims *list) {
-    static const offrt_buffer_kind order[] = {OFFRT_STATE, OFFRT_ACTIVATION, OFFRT_GRADIENT};
-    offrt_buffer *buffer;
-    for (size_t i = 0; i < OFF_COUNT(order); i++)
-        for (buffer = TAILQ_FIRST(&rt->present); buffer && list->missing_bytes > 0; buffer = TAILQ_NEXT(buffer, link))
-            if (!consider(rt, buffer, order[i], list))
-                return false;
-    for (buffer = TAILQ_LAST(&rt->present, off_buffer_list); buffer && list->missing_bytes > 0;
-         buffer = TAILQ_PREV(buffer, off_buffer_list, link))
-        if (!consider(rt, buffer, OFFRT_PARAMETER, list))
-            return false;
-    return true;
-}
-
 offrt_status off_guard_shed(offrt *rt, int64_t wanted_bytes, offrt_error *err) {
-    if (rt->plan.step.inference) {
-        OFF_TRY(off_evict(rt, off_guard_excess_bytes(rt, wanted_bytes + off_guard_shortfall_bytes(rt, OFF_NO_TICK)), 0,
-                          err));
-        return off_guard_check_peak(rt, err);
-    }
-    victims list = {.missing_bytes = rt->has_plan ? off_guard_excess_bytes(rt, wanted_bytes) : INT64_MAX};
-    offrt_status status = choose(rt, &list) ? OFFRT_OK : off_no_memory(err);
-    for (size_t i = 0; status == OFFRT_OK && i < list.chosen.count; i++)
-        status = off_store(rt, list.chosen.items[i], err);
-    for (size_t i = 0; status == OFFRT_OK && i < list.chosen.count; i++)
-        status = off_release(rt, list.chosen.items[i], err);
-    rt->stats.shed_count += (int64_t)list.chosen.count;
-    free(list.chosen.items);
-    return status == OFFRT_OK ? off_guard_check_peak(rt, err) : status;
+    OFF_TRY(off_evict(rt, rt->mode->missing_bytes(rt, wanted_bytes), 0, err));
+    return off_guard_check_peak(rt, err);
 }
 
 void off_lend(offrt_buffer *const *buffers, size_t count, bool lent) {
@@ -159,7 +114,7 @@ offrt_status off_guard_shed_for(offrt *rt, offrt_buffer *const *kept, size_t kep
 }
 
 offrt_status off_guard_check_peak(offrt *rt, offrt_error *err) {
-    if (!rt->has_plan || rt->stats.limited_peak_bytes <= rt->plan.limit_bytes || (rt->stats.warned & OFF_WARN_OVER))
+    if (rt->stats.limited_peak_bytes <= rt->plan.limit_bytes || (rt->stats.warned & OFF_WARN_OVER))
         return OFFRT_OK;
     char message[256];
     snprintf(message, sizeof message,

@@ -8,7 +8,8 @@
 #define NO_CYCLE (-1)
 #define MOST_WINDOW_BYTES (256 * OFF_MIB)
 
-bool off_place_open(off_place *place, const off_step *step) {
+bool off_place_open(off_schedule *schedule, const off_step *step) {
+    off_place *place = &schedule->place;
     *place = (off_place){.tick = step->tick_count - 1, .cycle = NO_CYCLE};
     for (int32_t c = 0; c < step->cycles.count; c++)
         place->expected_rounds[c] = step->cycles.items[c].count;

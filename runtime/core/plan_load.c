@@ -1,8 +1,6 @@
 /* Puts a plan in force. All that can fail comes first, and leaves the earlier plan as it was. */
 #include "runtime/core/runtime.h"
 
-#include "base/numbers.h"
-#include "runtime/core/inference.h"
 #include "runtime/core/timeline.h"
 
 typedef struct loaded_plan {
@@ -10,6 +8,10 @@ typedef struct loaded_plan {
     off_schedule schedule;
     off_run_timeline *timeline;
 } loaded_plan;
+
+static const off_mode *mode_of(const off_plan *plan) {
+    return plan->step.inference ? &off_inference : &off_training;
+}
 
 static offrt_status read_plan(const char *path, loaded_plan *next, offrt_error *err) {
     if (!path)
@@ -19,9 +21,8 @@ static offrt_status read_plan(const char *path, loaded_plan *next, offrt_error *
     if (off_plan_check(&next->plan, &fault) != OFFRT_OK)
         return off_fail(err, fault.status, "%s: %s; generate the plan again", path, fault.message);
     OFF_TRY(off_schedule_open(&next->schedule, &next->plan, err));
-    if (next->plan.step.inference && !off_place_open(&next->schedule.place, &next->plan.step))
-        return off_no_memory(err);
-    return OFFRT_OK;
+    const off_mode *mode = mode_of(&next->plan);
+    return !mode->open || mode->open(&next->schedule, &next->plan.step) ? OFFRT_OK : off_no_memory(err);
 }
 
 /* A tier never shrinks, so the disk goes first: a failure there then leaves no memory pinned for nothing. */
@@ -84,6 +85,7 @@ offrt_status offrt_set_plan(offrt *rt, const char *plan_path, offrt_error *err) 
         rt->plan = next.plan;
         rt->schedule = next.schedule;
         rt->timeline = next.timeline;
+        rt->mode = mode_of(&rt->plan);
         rt->has_plan = true;
         rt->host_limit_bytes = rt->plan.host_limit_bytes - rt->plan.host_state_bytes;
     } else {

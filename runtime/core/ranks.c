@@ -28,13 +28,13 @@ static int32_t count_left_out(const offrt *rt, offrt_tick_kind kind, const char 
 
 offrt_status off_catch_up(offrt *rt, offrt_tick_kind kind, const char *label, offrt_error *err) {
     /* Another tick would come between a new activation and the save that identifies it. */
-    if (!rt->schedule.following || rt->fresh || rt->plan.step.inference)
+    if (!rt->schedule.following || rt->fresh)
         return OFFRT_OK;
     int64_t input_bytes = rt->input_bytes;
     rt->input_bytes = 0;
     for (int32_t count = count_left_out(rt, kind, label); count > 0; count--) {
         const off_tick *tick = &rt->plan.step.ticks[rt->schedule.next];
-        OFF_TRY(off_run_tick(rt, tick->kind, tick->label, NULL, 0, err));
+        OFF_TRY(offrt_tick(rt, tick->kind, tick->label, NULL, 0, err));
     }
     rt->input_bytes = input_bytes;
     return OFFRT_OK;

@@ -7,7 +7,7 @@
 /* A plan for training has the ticks of the busiest rank. From now on, under any such plan, offrt_tick first carries out
  * those that this rank has left out, in time that it would otherwise spend waiting for that one. */
 void off_follow_busiest_rank(offrt *rt);
-/* Does that once, for the tick that comes next. */
+/* Does that once, for the tick that comes next. Not under a plan for inference. */
 offrt_status off_catch_up(offrt *rt, offrt_tick_kind kind, const char *label, offrt_error *err);
 
 /* Between ticks: brings the buffers to the device, and leaves `room_bytes` free under the limit besides. */

@@ -2,8 +2,6 @@
 
 #include "base/numbers.h"
 #include "base/size.h"
-#include "runtime/core/inference.h"
-#include "runtime/core/ranks.h"
 #include "runtime/core/timeline.h"
 
 #include <stdlib.h>
@@ -19,6 +17,7 @@ static offrt_status create(const offrt_options *options, offrt **out, offrt_erro
     if (!rt)
         return off_no_memory(err);
     rt->client = *options;
+    rt->mode = &off_recording;
     TAILQ_INIT(&rt->present);
     TAILQ_INIT(&rt->absent);
     *out = rt;
@@ -43,6 +42,7 @@ offrt_status off_runtime_open_frugal(const offrt_options *options, off_device_ki
     offrt *rt;
     OFF_TRY(create(options, &rt, err));
     rt->host_limit_bytes = off_host_available_bytes() / 5 * 4;
+    rt->stats.excused_peak_bytes = rt->stats.excused_until = INT64_MAX; /* There is no limit to go over. */
     return deliver(rt, off_device_open(device, options->gpu, options->spill_dir, &rt->device, err), out);
 }
 
@@ -53,8 +53,13 @@ offrt_status offrt_add(offrt *rt, offrt_buffer_kind kind, void *block, int64_t s
     offrt_buffer *buffer = malloc(sizeof *buffer);
     if (!buffer)
         return off_no_memory(err);
-    *buffer = (offrt_buffer){
-        .kind = kind, .size_bytes = size_bytes, .tag = tag, .slot = OFF_NO_SLOT, .block = block, .used_until = -1};
+    *buffer = (offrt_buffer){.kind = kind,
+                             .size_bytes = size_bytes,
+                             .tag = tag,
+                             .slot = OFF_NO_SLOT,
+                             .traced_slot = OFF_NO_SLOT,
+                             .block = block,
+                             .used_until = -1};
     TAILQ_INSERT_TAIL(&rt->present, buffer, link);
     rt->present_bytes += size_bytes;
     if (kind == OFFRT_ACTIVATION)
@@ -68,12 +73,8 @@ offrt_status offrt_name(offrt *rt, offrt_buffer *buffer, const char *name, offrt
         return off_fail(err, OFFRT_INVALID, "only parameters, gradients and state have names");
     int32_t index = off_names_find(&rt->schedule.names[buffer->kind], name);
     off_schedule_bind(rt, buffer, index < 0 ? OFF_NO_SLOT : rt->schedule.slots_by_name[buffer->kind].items[index]);
-    /* One that appears when the plan does not expect it, as state does in the first step, takes unplanned room. */
-    int32_t next = rt->schedule.next;
-    while (rt->has_plan && rt->schedule.silent[next])
-        next++;
-    rt->schedule.wary |= buffer->slot == OFF_NO_SLOT || rt->plan.step.buffers[buffer->slot].born != next;
-    rt->schedule.following &= !rt->plan.step.inference; /* A pipeline's models are named as each is first called. */
+    if (rt->mode->note_name)
+        rt->mode->note_name(rt, buffer);
     return OFFRT_OK;
 }
 
@@ -105,15 +106,16 @@ static offrt_status bring_in(offrt *rt, offrt_buffer *const *uses, size_t use_co
     return OFFRT_OK;
 }
 
-offrt_status off_run_tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses,
-                          size_t use_count, offrt_error *err) {
-    off_schedule_skip_silence(rt, kind, label);
+offrt_status offrt_tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses, size_t use_count,
+                        offrt_error *err) {
+    if ((unsigned)kind >= OFF_TICK_KINDS || !label)
+        return off_fail(err, OFFRT_INVALID, "a tick needs a kind and a label");
+    if (rt->mode->approach)
+        OFF_TRY(rt->mode->approach(rt, kind, label, err));
     rt->clock++;
     protect(rt, uses, use_count);
     protect(rt, &rt->fresh, rt->fresh != NULL);
-    offrt_status status = !rt->has_plan             ? off_guard_shed(rt, 0, err)
-                          : rt->plan.step.inference ? off_stream_tick(rt, kind, label, uses, use_count, err)
-                                                    : off_schedule_tick(rt, kind, label, uses, use_count, err);
+    offrt_status status = rt->mode->tick(rt, kind, label, uses, use_count, err);
     rt->fresh = NULL;
     rt->input_bytes = 0;
     if (kind == OFFRT_TICK_STEP)
@@ -121,15 +123,6 @@ offrt_status off_run_tick(offrt *rt, offrt_tick_kind kind, const char *label, of
     if (status == OFFRT_OK)
         status = bring_in(rt, uses, use_count, err);
     return status == OFFRT_OK ? off_guard_check_peak(rt, err) : status;
-}
-
-offrt_status offrt_tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses, size_t use_count,
-                        offrt_error *err) {
-    if ((unsigned)kind >= OFF_TICK_KINDS || !label)
-        return off_fail(err, OFFRT_INVALID, "a tick needs a kind and a label");
-    if (rt->follows_busiest_rank)
-        OFF_TRY(off_catch_up(rt, kind, label, err));
-    return off_run_tick(rt, kind, label, uses, use_count, err);
 }
 
 void offrt_set_input(offrt *rt, int64_t input_bytes) {
@@ -141,7 +134,7 @@ offrt_status offrt_set_stream(offrt *rt, void *stream, offrt_error *err) {
 }
 
 offrt_status offrt_make_room(offrt *rt, offrt_buffer *const *keep, size_t keep_count, offrt_error *err) {
-    if (!rt->schedule.following || rt->plan.step.inference)
+    if (off_planned_interval(rt) == OFF_NO_TICK)
         rt->clock++; /* What was kept last time may go now. */
     protect(rt, keep, keep_count);
     /* Loading a weight takes its source too, which is twice as large if the loader narrows it. */

@@ -3,9 +3,12 @@
  *   runtime.c     the public functions, and the list of buffers
  *   plan_load.c   puts a plan in force
  *   plan_index.c  indexes the plan for running
- *   schedule.c    follows the plan from tick to tick, and finds its way back to it
- *   inference.h   does that for a plan for inference
- *   guard.c       sheds buffers when the plan alone does not keep the limit
+ *   recording.c   follows a recording; this and the next two each fill in an off_mode
+ *   training.c    follows a plan for training
+ *   inference.c   follows a plan for inference
+ *   schedule.c    what the last two share
+ *   guard.c       keeps the limit when the plan alone does not
+ *   evict.c       chooses the buffers that make way
  *   residency.c   moves one buffer
  *   writes.c      finds the writes that the client has not seen
  *   recipes.c     drops an activation, and has it computed again
@@ -27,6 +30,8 @@
 
 #define OFF_NO_SLOT (-1)
 #define OFF_NO_TICK (-1)
+/* Inputs may be this many times larger than recorded before the estimate of their cost stops growing. */
+#define OFF_MAX_SCALE 1000.0
 
 typedef enum off_residency {
     OFF_RESIDENT, /* points at its block */
@@ -40,8 +45,7 @@ struct offrt_buffer {
     offrt_buffer_kind kind;
     int64_t size_bytes;
     void *tag;
-    /* Its number among the plan's buffers or, while recording, among the recorder's. */
-    int32_t slot;
+    int32_t slot, traced_slot; /* its numbers among the plan's buffers and among the recorder's */
 
     off_residency residency;
     void *block;
@@ -87,7 +91,6 @@ typedef struct off_place {
     int32_t step_calls;       /* that this step has begun */
     int32_t cycle, rounds;    /* the cycle under way or -1, and the rounds that it has begun after its first */
     int32_t expected_rounds[OFF_MAX_REPEATS]; /* before each cycle's last */
-    bool behind;                              /* weights are away that the plan has on the device */
     int64_t window_bytes;                     /* of uses, by which those are fetched ahead */
     int64_t surplus_bytes, measured_at;       /* unmanaged memory beyond the plan's, as of that tick of the clock */
 } off_place;
@@ -120,6 +123,7 @@ typedef struct off_schedule {
     bool following;    /* the run is on the plan */
     bool wary;         /* it needs more memory than the plan expects */
     bool disturbed;    /* buffers have moved between ticks, and are put back when a pass or a step ends */
+    bool behind;       /* buffers have been shed that the plan has on the device; inference fetches them ahead */
     bool left;         /* this step has been counted as leaving the plan */
     int32_t next;      /* the tick that is expected next */
     int32_t iteration; /* of the repeated ticks */
@@ -164,12 +168,44 @@ typedef struct off_witness {
     void *learner;
 } off_witness;
 
+#define OFF_STAYS INT64_MIN
+
+/* All that differs between recording, training and inference. */
+typedef struct off_mode {
+    /* Moves buffers for a tick. The clock has advanced, and the caller brings in any of `uses` that is still away. */
+    offrt_status (*tick)(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses,
+                         size_t use_count, offrt_error *err);
+    /* How much the guard must shed before `wanted_bytes` are allocated. */
+    int64_t (*missing_bytes)(offrt *rt, int64_t wanted_bytes);
+    /* How much may come to the device between ticks. */
+    int64_t (*room_bytes)(offrt *rt);
+    /* Of the idle buffers, the highest is shed first. OFF_STAYS for one known to be needed within `horizon` ticks. */
+    int64_t (*rank)(const offrt *rt, const offrt_buffer *buffer, int32_t horizon);
+
+    /* The rest is optional. */
+
+    /* Completes a new schedule. False if memory ran out. */
+    bool (*open)(off_schedule *schedule, const off_step *step);
+    void (*note_name)(offrt *rt, const offrt_buffer *buffer);
+    /* Deals with the ticks that the client has left out before this one. */
+    offrt_status (*approach)(offrt *rt, offrt_tick_kind kind, const char *label, offrt_error *err);
+    /* For off_schedule_pass_quietly, off_schedule_may_overlap and off_planned_interval. */
+    bool (*pass_quietly)(offrt *rt, offrt_tick_kind kind, const char *label, int64_t fresh_bytes);
+    bool (*may_overlap)(const offrt *rt, offrt_tick_kind kind, const char *label, int32_t open_ticks);
+    int32_t (*interval)(const offrt *rt);
+    /* Where a step ends only when the next begins: whether one has begun. */
+    bool (*step_is_open)(const offrt *rt);
+    bool counts_jumps;
+} off_mode;
+
+extern const off_mode off_recording, off_training, off_inference;
+
 struct offrt {
+    const off_mode *mode;
     offrt_options client;
     off_witness witness;
     off_device *device;
-    bool has_plan;     /* without one, nothing stays on the device between its uses */
-    bool has_recorder; /* which gives out the slots */
+    bool has_plan, has_recorder;
     off_plan plan;
     off_schedule schedule;
     bool follows_busiest_rank;
@@ -194,10 +230,6 @@ struct offrt {
 offrt_status off_runtime_open_frugal(const offrt_options *options, off_device_kind device, offrt **out,
                                      offrt_error *err);
 
-/* offrt_tick, without the check of its arguments and the ticks of other ranks. */
-offrt_status off_run_tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses,
-                          size_t use_count, offrt_error *err);
-
 /* Ends every transfer, leaving each buffer where it points. */
 offrt_status off_runtime_drain(offrt *rt, offrt_error *err);
 
@@ -221,23 +253,45 @@ void off_note_departure(offrt *rt, const char *reason);
 double off_input_scale(const offrt *rt, int64_t recorded_bytes);
 /* The tier that the plan has reserved for the buffer, or OFF_NO_TIER. */
 static inline int off_planned_tier(const offrt *rt, const offrt_buffer *buffer) {
-    return rt->has_plan && buffer->slot != OFF_NO_SLOT ? rt->plan.tiers[buffer->slot] : OFF_NO_TIER;
+    return buffer->slot != OFF_NO_SLOT ? rt->plan.tiers[buffer->slot] : OFF_NO_TIER;
 }
-/* Works out `away` for the time after the tick's actions, and moves away what the plan has away then. */
+/* Works out `away` for the time after the tick's actions. */
+void off_compute_away(offrt *rt, int32_t tick);
+/* Does that, and moves away what the plan has away then. */
 offrt_status off_send_strays_away(offrt *rt, int32_t tick, offrt_error *err);
-/* Passes over the silent ticks that the client has left out before this one. */
-void off_schedule_skip_silence(offrt *rt, offrt_tick_kind kind, const char *label);
+/* Follows that. At the host limit, the room for a home may be taken until its holder has come back. */
+bool off_strays_lack_homes(const offrt *rt);
+unsigned off_schedule_wants(const offrt *rt);
+
+/* training.c */
+
 /* Stands in for a quiet tick while the run needs no guard, and otherwise returns false. The client then need not add
  * the activation of `fresh_bytes` that it saves there, until the guard is on. */
-bool off_schedule_pass_quietly(offrt *rt, offrt_tick_kind kind, const char *label, int64_t fresh_bytes);
+static inline bool off_schedule_pass_quietly(offrt *rt, offrt_tick_kind kind, const char *label, int64_t fresh_bytes) {
+    return rt->mode->pass_quietly && rt->mode->pass_quietly(rt, kind, label, fresh_bytes);
+}
 /* The client has just added those activations. */
 offrt_status off_schedule_guard_unseen(offrt *rt, offrt_error *err);
 /* Whether this tick may come before the work of the latest `open_ticks`, whose buffers the latest has all used: the
  * plan leaves those alone at it, and has room for all the intervals' temporaries at once. */
-bool off_schedule_may_overlap(const offrt *rt, offrt_tick_kind kind, const char *label, int32_t open_ticks);
-unsigned off_schedule_wants(const offrt *rt);
-offrt_status off_schedule_tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses,
-                               size_t use_count, offrt_error *err);
+static inline bool off_schedule_may_overlap(const offrt *rt, offrt_tick_kind kind, const char *label,
+                                            int32_t open_ticks) {
+    return rt->mode->may_overlap && rt->mode->may_overlap(rt, kind, label, open_ticks);
+}
+/* The interval that the run is in while its clock counts the plan's ticks, and otherwise OFF_NO_TICK. */
+static inline int32_t off_planned_interval(const offrt *rt) {
+    return rt->mode->interval ? rt->mode->interval(rt) : OFF_NO_TICK;
+}
+
+/* evict.c */
+
+static inline bool off_is_idle(const offrt *rt, const offrt_buffer *buffer) {
+    return !buffer->lent && buffer->used_until < rt->clock;
+}
+/* Moves idle buffers away in the order of their ranks, until `missing_bytes` have gone or none is left. */
+offrt_status off_evict(offrt *rt, int64_t missing_bytes, int32_t horizon, offrt_error *err);
+/* Where the next uses are not known: state, then activations, gradients and parameters. */
+int64_t off_rank_by_kind(const offrt *rt, const offrt_buffer *buffer, int32_t horizon);
 
 /* guard.c */
 
@@ -245,6 +299,7 @@ offrt_status off_schedule_tick(offrt *rt, offrt_tick_kind kind, const char *labe
 int64_t off_guard_used_bytes(offrt *rt);
 /* By how much the limit would be exceeded if `wanted_bytes` were allocated. */
 int64_t off_guard_excess_bytes(offrt *rt, int64_t wanted_bytes);
+int64_t off_guard_room_bytes(offrt *rt);
 /* Moves buffers that are not in use away until `wanted_bytes` fit or none is left. Without a plan, moves them all. */
 offrt_status off_guard_shed(offrt *rt, int64_t wanted_bytes, offrt_error *err);
 /* The same, sparing `kept` too. A tick would protect them until the clock moves, and this only for the call. */

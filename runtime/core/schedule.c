@@ -1,22 +1,10 @@
-/* Follows the plan from tick to tick. The plan is advice: every action looks at the state that its buffer is really in,
- * so a step that strays loses speed and nothing else. */
+/* What running a plan for training and one for inference have in common. */
 #include "runtime/core/runtime.h"
 
-#include "base/numbers.h"
-#include "base/size.h"
-#include "runtime/core/timeline.h"
-
 #include <math.h>
-#include <stdio.h>
-#include <string.h>
-
-/* Inputs may be this many times larger than recorded before the estimate of their cost stops growing. */
-#define MAX_SCALE 1000.0
 
 void off_schedule_bind(offrt *rt, offrt_buffer *buffer, int32_t slot) {
     off_schedule *schedule = &rt->schedule;
-    if (!rt->has_plan)
-        return;
     if (buffer->slot != OFF_NO_SLOT)
         schedule->holders[buffer->slot] = NULL;
     buffer->slot = slot;
@@ -39,57 +27,7 @@ void off_note_departure(offrt *rt, const char *reason) {
              (long long)rt->stats.steps + 1, reason);
 }
 
-/* A store holds its buffer's memory, which must not outlast a death that the plan no longer foresees. */
-static offrt_status settle_stores(offrt *rt, offrt_error *err) {
-    offrt_buffer *buffer;
-    TAILQ_FOREACH(buffer, &rt->present, link) {
-        if (buffer->residency == OFF_STORING)
-            OFF_TRY(off_settle(rt, buffer, err));
-        buffer->used_until = off_min(buffer->used_until, rt->clock);
-        off_doubt_home(rt, buffer);
-    }
-    return OFFRT_OK;
-}
-
-static offrt_status leave_plan(offrt *rt, offrt_tick_kind kind, const char *label, offrt_error *err) {
-    const off_tick *expected = &rt->plan.step.ticks[rt->schedule.next];
-    char reason[300];
-    snprintf(reason, sizeof reason, "%s '%.100s' came instead of %s '%.100s'", off_tick_kind_names[kind], label,
-             off_tick_kind_names[expected->kind], expected->label);
-    /* The first step creates state, and DDP has not yet sorted its buckets. */
-    bool creates_state = kind == OFFRT_TICK_OPERATION || expected->kind == OFFRT_TICK_OPERATION;
-    if (rt->stats.steps || !(creates_state || kind == OFFRT_TICK_ACCUMULATE))
-        off_note_departure(rt, reason);
-    rt->schedule.following = false;
-    return settle_stores(rt, err);
-}
-
-/* The start of the plan's pass that corresponds to the script's, or of its last one. Sets the iteration. */
-static int32_t current_pass_start(offrt *rt) {
-    off_schedule *schedule = &rt->schedule;
-    int32_t passes = schedule->passes, start = 0;
-    for (size_t p = 0; p < schedule->pass_starts.count && passes >= 0; p++) {
-        start = schedule->pass_starts.items[p];
-        bool repeated = start >= rt->plan.repeat_first && start < rt->plan.repeat_end;
-        schedule->iteration = repeated ? passes : 0;
-        passes -= repeated ? rt->plan.repeat_count : 1;
-    }
-    return start;
-}
-
-static int32_t find_way_back(offrt *rt, offrt_tick_kind kind, const char *label) {
-    const off_step *step = &rt->plan.step;
-    if (kind != OFFRT_TICK_FORWARD && kind != OFFRT_TICK_UPDATE && kind != OFFRT_TICK_STEP)
-        return OFF_NO_TICK;
-    int32_t from = current_pass_start(rt);
-    for (int32_t i = 0; i < step->tick_count; i++)
-        if (off_tick_is(&step->ticks[(from + i) % step->tick_count], kind, label))
-            return (from + i) % step->tick_count;
-    return OFF_NO_TICK;
-}
-
-/* Works out which buffers the plan has away once the actions of `tick` have run. */
-static void compute_away(offrt *rt, int32_t tick) {
+void off_compute_away(offrt *rt, int32_t tick) {
     const off_plan *plan = &rt->plan;
     const off_schedule *schedule = &rt->schedule;
     for (int32_t slot = 0; slot < plan->step.buffer_count; slot++)
@@ -104,20 +42,6 @@ static void compute_away(offrt *rt, int32_t tick) {
     }
 }
 
-static int64_t scaled(const offrt *rt, int64_t bytes) {
-    return (int64_t)((double)bytes * rt->schedule.scale);
-}
-
-static offrt_status prefetch(offrt *rt, offrt_buffer *buffer, int32_t tick, offrt_error *err) {
-    int64_t wanted_bytes = buffer->size_bytes + scaled(rt, rt->plan.step.ticks[tick].growth_bytes);
-    int64_t margin_bytes = off_guard_shortfall_bytes(rt, tick);
-    if (buffer->residency != OFF_AWAY)
-        return OFFRT_OK;
-    if ((rt->schedule.wary || margin_bytes) && off_guard_excess_bytes(rt, wanted_bytes + margin_bytes) > 0)
-        return OFFRT_OK;
-    return off_prefetch(rt, buffer, err);
-}
-
 static bool should_go(const offrt *rt, int32_t slot) {
     const offrt_buffer *buffer = rt->schedule.holders[slot];
     return buffer && rt->schedule.away[slot] && buffer->residency != OFF_AWAY && buffer->used_until < rt->clock;
@@ -129,7 +53,7 @@ offrt_status off_send_strays_away(offrt *rt, int32_t tick, offrt_error *err) {
         if (buffer->slot == OFF_NO_SLOT) /* No action will end its transfer, which holds its memory. */
             OFF_TRY(off_settle(rt, buffer, err));
     }
-    compute_away(rt, tick);
+    off_compute_away(rt, tick);
     for (int32_t slot = 0; slot < rt->plan.step.buffer_count; slot++)
         if (should_go(rt, slot))
             OFF_TRY(off_store(rt, rt->schedule.holders[slot], err));
@@ -139,236 +63,17 @@ offrt_status off_send_strays_away(offrt *rt, int32_t tick, offrt_error *err) {
     return OFFRT_OK;
 }
 
-/* Follows off_send_strays_away. At the host limit a stray's room may be taken until its holder has come back. */
-static bool strays_lack_homes(const offrt *rt) {
+bool off_strays_lack_homes(const offrt *rt) {
     for (int32_t slot = 0; slot < rt->plan.step.buffer_count; slot++)
         if (should_go(rt, slot) && rt->schedule.holders[slot]->block && !rt->schedule.holders[slot]->home.size_bytes)
             return true;
     return false;
 }
 
-/* Follows compute_away. */
-static offrt_status bring_strays_back(offrt *rt, int32_t tick, offrt_error *err) {
-    for (int32_t slot = 0; slot < rt->plan.step.buffer_count; slot++) {
-        offrt_buffer *buffer = rt->schedule.holders[slot];
-        if (!buffer || rt->schedule.away[slot] || !off_buffer_alive(&rt->plan.step, &rt->plan.step.buffers[slot], tick))
-            continue;
-        OFF_TRY(prefetch(rt, buffer, tick, err));
-        if (rt->plan.tiers[slot] == OFF_NO_TIER && buffer->residency == OFF_RESIDENT && !rt->schedule.wary &&
-            !buffer->keeps_home)
-            off_drop_home(rt, buffer); /* It has none in the plan, so it is taking another buffer's room. */
-    }
-    return OFFRT_OK;
-}
-
-/* Whether the memory outside the plan's buffers leaves room for the plan's peak. */
-static bool plan_fits(offrt *rt, int32_t t) {
-    const off_step *step = &rt->plan.step;
-    int64_t expected_bytes = step->base_bytes + step->ticks[t].unmanaged_bytes - step->ticks[t].growth_bytes;
-    const offrt_buffer *buffer;
-    TAILQ_FOREACH(buffer, &rt->present, link) {
-        if (buffer->slot != OFF_NO_SLOT && off_buffer_alive(step, &step->buffers[buffer->slot], t))
-            expected_bytes += off_min(buffer->size_bytes, step->buffers[buffer->slot].size_bytes);
-    }
-    for (int32_t slot = 0; slot < step->buffer_count; slot++)
-        if (rt->schedule.unseen_bytes[slot] && off_buffer_alive(step, &step->buffers[slot], t))
-            expected_bytes += rt->schedule.unseen_bytes[slot];
-    return off_guard_excess_bytes(rt, rt->plan.predicted_peak_bytes - step->slack_bytes - expected_bytes) <= 0;
-}
-
 /* Attention's scores grow with the square of the input. */
 double off_input_scale(const offrt *rt, int64_t recorded_bytes) {
     double ratio = recorded_bytes > 0 ? (double)rt->input_bytes / (double)recorded_bytes : 1;
-    return ratio > 1 ? fmin(ratio * ratio, MAX_SCALE) : 1;
-}
-
-static void note_input(offrt *rt, int32_t t) {
-    int64_t recorded_bytes = t == OFF_NO_TICK ? rt->schedule.largest_input_bytes : rt->plan.step.ticks[t].input_bytes;
-    if (recorded_bytes > 0 && rt->input_bytes > recorded_bytes) {
-        rt->schedule.scale = fmax(rt->schedule.scale, off_input_scale(rt, recorded_bytes));
-        rt->schedule.wary = true;
-        if (t != OFF_NO_TICK)
-            off_note_departure(rt, "its inputs are larger");
-    }
-}
-
-static void bind_activation(offrt *rt, offrt_buffer *buffer, int32_t t) {
-    int32_t slot = rt->schedule.activation_at[t];
-    off_schedule_bind(rt, buffer, slot);
-    if (slot != OFF_NO_SLOT && buffer->size_bytes <= rt->plan.step.buffers[slot].size_bytes)
-        return;
-    if (slot != OFF_NO_SLOT) {
-        double ratio = (double)buffer->size_bytes / (double)rt->plan.step.buffers[slot].size_bytes;
-        rt->schedule.scale = fmax(rt->schedule.scale, fmin(ratio, MAX_SCALE));
-    }
-    rt->schedule.wary = true;
-    off_note_departure(rt, "it saves larger tensors");
-}
-
-static offrt_status run_action(offrt *rt, const off_action *action, int32_t t, offrt_error *err) {
-    offrt_buffer *buffer = rt->schedule.holders[action->buffer];
-    if (!buffer)
-        return OFFRT_OK;
-    switch (action->kind) {
-    case OFF_STORE:
-        return off_store(rt, buffer, err);
-    case OFF_RELEASE:
-    case OFF_DROP:
-        if (buffer->used_until < rt->clock)
-            OFF_TRY((action->kind == OFF_DROP ? off_drop : off_release)(rt, buffer, err));
-        if (buffer->block && !(rt->client.inspect(rt->client.user, buffer->tag) & OFF_DEAD)) {
-            rt->stats.stayed_count++;
-            rt->schedule.wary = true;
-        }
-        return OFFRT_OK;
-    case OFF_FETCH:
-        return prefetch(rt, buffer, t, err);
-    case OFF_RECOMPUTE:
-        return off_need(rt, buffer, err);
-    default:
-        return buffer->residency == OFF_FETCHING ? off_need(rt, buffer, err) : OFFRT_OK;
-    }
-}
-
-/* As one batch, so that a tick's small copies share their driver calls. */
-static offrt_status run_actions(offrt *rt, int32_t t, offrt_error *err) {
-    offrt_status status = OFFRT_OK;
-    rt->device->ops->begin_batch(rt->device);
-    for (int32_t a = rt->plan.first_action[t]; status == OFFRT_OK && a < rt->plan.first_action[t + 1]; a++)
-        status = run_action(rt, &rt->plan.actions[a], t, err);
-    offrt_status ended = rt->device->ops->end_batch(rt->device, status == OFFRT_OK ? err : NULL);
-    return status == OFFRT_OK ? ended : status;
-}
-
-/* Brings in what the plan says is used from this tick on, which it has normally done itself. */
-static offrt_status serve_planned_uses(offrt *rt, int32_t t, int64_t wanted_bytes, offrt_error *err) {
-    off_schedule *schedule = &rt->schedule;
-    const off_use_start *first = &schedule->uses[schedule->first_use[t]];
-    const off_use_start *end = &schedule->uses[schedule->first_use[t + 1]];
-    for (const off_use_start *use = first; use < end; use++) {
-        offrt_buffer *buffer = schedule->holders[use->slot];
-        if (!buffer)
-            continue;
-        buffer->used_until = rt->clock + use->extra_ticks;
-        wanted_bytes += buffer->block ? 0 : buffer->size_bytes;
-    }
-    int64_t margin_bytes = off_guard_shortfall_bytes(rt, t);
-    if (schedule->wary || margin_bytes)
-        OFF_TRY(off_guard_shed(rt, wanted_bytes + margin_bytes + scaled(rt, rt->plan.step.ticks[t].growth_bytes), err));
-    schedule->shortfall.has_shed |= margin_bytes > 0;
-    for (const off_use_start *use = first; use < end; use++) {
-        offrt_buffer *buffer = schedule->holders[use->slot];
-        if (buffer)
-            OFF_TRY(off_need(rt, buffer, err));
-        if (buffer && use->writes)
-            OFF_TRY(off_expect_write(rt, buffer, err));
-    }
-    return OFFRT_OK;
-}
-
-static void advance(offrt *rt, int32_t t) {
-    off_schedule *schedule = &rt->schedule;
-    schedule->next = t + 1;
-    if (schedule->next == rt->plan.repeat_end) {
-        if (++schedule->iteration < rt->plan.repeat_count)
-            schedule->next = rt->plan.repeat_first;
-        else
-            schedule->iteration = 0;
-    }
-    schedule->next %= rt->plan.step.tick_count;
-}
-
-static offrt_status follow(offrt *rt, int32_t t, offrt_buffer *const *uses, size_t use_count, offrt_error *err) {
-    off_schedule *schedule = &rt->schedule;
-    const off_plan *plan = &rt->plan;
-    offrt_tick_kind kind = plan->step.ticks[t].kind;
-    bool rejoining = !schedule->following;
-    bool tidies = rejoining || kind == OFFRT_TICK_STEP || (kind == OFFRT_TICK_FORWARD && schedule->disturbed);
-    schedule->disturbed &= !tidies;
-    if (schedule->activation_at[t] != OFF_NO_SLOT)
-        schedule->unseen_bytes[schedule->activation_at[t]] = 0;
-    if (rt->fresh && kind == OFFRT_TICK_SAVE)
-        bind_activation(rt, rt->fresh, t);
-    schedule->wary |= rejoining;
-    if (rejoining || (tidies && kind == OFFRT_TICK_FORWARD))
-        OFF_TRY(off_send_strays_away(rt, t, err));
-    if (kind == OFFRT_TICK_UPDATE) /* Otherwise the client would have to keep the old weights for them. */
-        OFF_TRY(off_recompute_strays(rt, t, err));
-    if (plan->first_action[t] < plan->first_action[t + 1])
-        OFF_TRY(run_actions(rt, t, err));
-    if (kind == OFFRT_TICK_STEP && !rejoining)
-        OFF_TRY(off_send_strays_away(rt, t, err));
-    if (tidies || kind == OFFRT_TICK_FORWARD)
-        schedule->wary = schedule->scale > 1 || !plan_fits(rt, t) || (tidies && strays_lack_homes(rt));
-    if (tidies)
-        OFF_TRY(bring_strays_back(rt, t, err));
-    if (schedule->shortfall.has_shed && !off_guard_shortfall_bytes(rt, t)) {
-        schedule->shortfall.has_shed = false;
-        compute_away(rt, t);
-        OFF_TRY(bring_strays_back(rt, t, err));
-    }
-    int64_t unplanned_bytes = off_absent_bytes(uses, use_count);
-    schedule->wary |= unplanned_bytes > 0; /* The ticks are as recorded, but they use more. */
-    OFF_TRY(serve_planned_uses(rt, t, unplanned_bytes, err));
-    schedule->following = true;
-    advance(rt, t);
-    return OFFRT_OK;
-}
-
-void off_schedule_skip_silence(offrt *rt, offrt_tick_kind kind, const char *label) {
-    off_schedule *schedule = &rt->schedule;
-    while (!rt->plan.step.inference && schedule->following && schedule->silent[schedule->next] &&
-           !off_tick_is(&rt->plan.step.ticks[schedule->next], kind, label)) {
-        off_starts_pass(rt->plan.step.ticks[schedule->next].kind, &schedule->in_backward);
-        advance(rt, schedule->next);
-        rt->clock++;
-    }
-}
-
-bool off_schedule_pass_quietly(offrt *rt, offrt_tick_kind kind, const char *label, int64_t fresh_bytes) {
-    off_schedule *schedule = &rt->schedule;
-    if (!schedule->following || schedule->wary || rt->plan.step.inference || rt->fresh)
-        return false;
-    off_schedule_skip_silence(rt, kind, label);
-    int32_t t = schedule->next, slot = schedule->activation_at[t];
-    if (!schedule->quiet[t] || off_guard_shortfall_bytes(rt, t) || !off_tick_is(&rt->plan.step.ticks[t], kind, label))
-        return false;
-    if (slot == OFF_NO_SLOT ? fresh_bytes > 0
-                            : fresh_bytes > rt->plan.step.buffers[slot].size_bytes || schedule->holders[slot])
-        return false;
-    if (slot != OFF_NO_SLOT)
-        schedule->unseen_bytes[slot] = fresh_bytes;
-    off_starts_pass(kind, &schedule->in_backward);
-    advance(rt, t);
-    rt->clock++;
-    return true;
-}
-
-bool off_schedule_may_overlap(const offrt *rt, offrt_tick_kind kind, const char *label, int32_t open_ticks) {
-    const off_schedule *schedule = &rt->schedule;
-    const off_plan *plan = &rt->plan;
-    int32_t t = schedule->next;
-    /* The first step creates state, which is no buffer until its work is done. */
-    if (!schedule->following || schedule->wary || plan->step.inference || !rt->stats.steps || t < open_ticks ||
-        !off_tick_is(&plan->step.ticks[t], kind, label))
-        return false;
-    int64_t bytes = plan->step.base_bytes + plan->step.slack_bytes + plan->step.ticks[t].unmanaged_bytes;
-    for (int32_t open = t - open_ticks; open < t; open++)
-        bytes += plan->step.ticks[open].growth_bytes;
-    for (int32_t a = plan->first_action[t]; a < plan->first_action[t + 1]; a++) {
-        const offrt_buffer *buffer = schedule->holders[plan->actions[a].buffer];
-        if (plan->actions[a].kind == OFF_RECOMPUTE || (buffer && buffer->used_until >= rt->clock))
-            return false;
-        bytes += buffer && plan->actions[a].kind == OFF_FETCH ? buffer->size_bytes : 0;
-    }
-    return !off_guard_shortfall_bytes(rt, t) && bytes + rt->present_bytes <= plan->predicted_peak_bytes;
-}
-
-offrt_status off_schedule_guard_unseen(offrt *rt, offrt_error *err) {
-    off_schedule *schedule = &rt->schedule;
-    rt->fresh = NULL;
-    memset(schedule->unseen_bytes, 0, (size_t)rt->plan.step.buffer_count * sizeof *schedule->unseen_bytes);
-    return off_guard_shed(rt, scaled(rt, schedule->largest_growth_bytes), err);
+    return ratio > 1 ? fmin(ratio * ratio, OFF_MAX_SCALE) : 1;
 }
 
 unsigned off_schedule_wants(const offrt *rt) {
@@ -377,34 +82,4 @@ unsigned off_schedule_wants(const offrt *rt) {
         return schedule->wants[schedule->next] |
                (schedule->wary || off_guard_shortfall_bytes(rt, schedule->next) ? OFF_WANTS_EVERY_TICK : 0);
     return OFF_WANTS_EVERY_TICK | (schedule->has_operations ? OFF_WANTS_OPERATIONS : 0);
-}
-
-offrt_status off_schedule_tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses,
-                               size_t use_count, offrt_error *err) {
-    off_schedule *schedule = &rt->schedule;
-    bool new_pass = off_starts_pass(kind, &schedule->in_backward);
-    schedule->passes += new_pass;
-    if (new_pass || kind == OFFRT_TICK_UPDATE || kind == OFFRT_TICK_STEP)
-        schedule->scale = 1;
-    if (schedule->following && !off_tick_is(&rt->plan.step.ticks[schedule->next], kind, label))
-        OFF_TRY(leave_plan(rt, kind, label, err));
-    int32_t t = schedule->following ? schedule->next : find_way_back(rt, kind, label);
-    if (t != OFF_NO_TICK && !schedule->following)
-        schedule->scale = 1;
-    note_input(rt, t);
-    off_timeline_tick(rt, schedule->following && !schedule->left ? t : OFF_NO_TICK);
-
-    offrt_status status;
-    if (t == OFF_NO_TICK)
-        status = off_guard_shed(rt,
-                                off_absent_bytes(uses, use_count) + scaled(rt, schedule->largest_growth_bytes) +
-                                    off_guard_shortfall_bytes(rt, t),
-                                err);
-    else if ((status = follow(rt, t, uses, use_count, err)) != OFFRT_OK)
-        schedule->following = false;
-    if (kind == OFFRT_TICK_STEP) {
-        schedule->passes = 0;
-        schedule->left = false;
-    }
-    return status;
 }

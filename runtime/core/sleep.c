@@ -16,10 +16,6 @@ static offrt_status list_all(const offrt *rt, buffer_array *all, offrt_error *er
     return OFFRT_OK;
 }
 
-static bool is_planned(const offrt *rt, const offrt_buffer *buffer) {
-    return rt->has_plan && buffer->slot != OFF_NO_SLOT;
-}
-
 /* Adds room, all at once, for the homes that the plan has not reserved. They then take none from the plan's, and can
  * be kept, so that the next sleep skips what has not changed. Past the host limit they last only until the next step.
  */
@@ -68,10 +64,6 @@ offrt_status off_sleep_finish(offrt *rt, offrt_buffer *const *buffers, size_t co
     return OFFRT_OK;
 }
 
-static int64_t room_bytes(offrt *rt) {
-    return rt->has_plan ? -off_guard_excess_bytes(rt, 0) : INT64_MAX;
-}
-
 static offrt_status fetch_within(offrt *rt, offrt_buffer *buffer, int64_t *left_bytes, offrt_error *err) {
     if (buffer->residency != OFF_AWAY || buffer->size_bytes > *left_bytes)
         return OFFRT_OK;
@@ -80,7 +72,7 @@ static offrt_status fetch_within(offrt *rt, offrt_buffer *buffer, int64_t *left_
 }
 
 offrt_status off_wake_start(offrt *rt, offrt_buffer *const *buffers, size_t count, offrt_error *err) {
-    int64_t left_bytes = room_bytes(rt);
+    int64_t left_bytes = rt->mode->room_bytes(rt);
     for (size_t i = 0; i < count; i++) {
         offrt_buffer *buffer = buffers[i];
         bool wanted = buffer->asleep && !buffer->was_away && (buffer->block || buffer->size_bytes <= left_bytes);
@@ -137,19 +129,19 @@ static offrt_status send_back(offrt *rt, const buffer_array *all, offrt_error *e
         offrt_buffer *buffer = all->items[i];
         if (!buffer->block || buffer->lent || buffer->kind == OFFRT_ACTIVATION)
             continue;
-        if (!is_planned(rt, buffer) && buffer->size_bytes <= spare_bytes)
+        if (buffer->slot == OFF_NO_SLOT && buffer->size_bytes <= spare_bytes)
             spare_bytes -= buffer->size_bytes;
-        else if (!is_planned(rt, buffer) || buffer->was_away)
+        else if (buffer->slot == OFF_NO_SLOT || buffer->was_away)
             OFF_TRY(off_release(rt, buffer, err));
     }
     return OFFRT_OK;
 }
 
 static offrt_status bring_back(offrt *rt, const buffer_array *all, offrt_error *err) {
-    int64_t left_bytes = room_bytes(rt);
+    int64_t left_bytes = rt->mode->room_bytes(rt);
     for (size_t i = 0; i < all->count; i++) {
         offrt_buffer *buffer = all->items[i];
-        if (buffer->was_away || !is_planned(rt, buffer))
+        if (buffer->was_away || buffer->slot == OFF_NO_SLOT)
             continue;
         OFF_TRY(fetch_within(rt, buffer, &left_bytes, err));
         rt->schedule.following &= buffer->block != NULL; /* If not, the run rejoins the plan under the guard. */

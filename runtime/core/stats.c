@@ -31,7 +31,7 @@ void off_stats_end_step(offrt *rt) {
 }
 
 int64_t off_stats_steps(const offrt *rt) {
-    return rt->stats.steps + (rt->plan.step.inference && (rt->schedule.place.step_calls || rt->schedule.left));
+    return rt->stats.steps + (rt->mode->step_is_open && rt->mode->step_is_open(rt));
 }
 
 static json_t *bytes_by_kind(const off_stats *stats, off_direction direction) {
@@ -76,7 +76,7 @@ char *offrt_stats(offrt *rt) {
     int failures = 0;
     for (size_t i = 0; i < OFF_COUNT(fields); i++)
         failures += json_object_set_new(object, fields[i].key, fields[i].value) != 0;
-    if (rt->plan.step.inference)
+    if (rt->mode->counts_jumps)
         failures += json_object_set_new(object, "jumps", json_integer(stats->jump_count)) != 0;
     if (rt->timeline)
         failures += json_object_set_new(object, "timeline", off_timeline_json(rt)) != 0;

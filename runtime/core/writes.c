@@ -18,7 +18,7 @@ offrt_status off_expect_write(offrt *rt, offrt_buffer *buffer, offrt_error *err)
 }
 
 void off_doubt_home(offrt *rt, offrt_buffer *buffer) {
-    if (rt->has_plan && buffer->slot != OFF_NO_SLOT && rt->schedule.restless[buffer->slot])
+    if (buffer->slot != OFF_NO_SLOT && rt->schedule.restless[buffer->slot])
         buffer->home_current = false;
 }
 

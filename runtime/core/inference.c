@@ -61,7 +61,7 @@ static offrt_status prefetch(offrt *rt, offrt_buffer *buffer, offrt_error *err) 
     OFF_TRY(make_room(rt, buffer->size_bytes, off_place_distance(rt, buffer->slot), err));
     if (excess_bytes(rt, buffer->size_bytes) <= 0)
         OFF_TRY(off_fetch(rt, buffer, err));
-    rt->schedule.place.behind |= !buffer->block;
+    rt->schedule.behind |= !buffer->block;
     return OFFRT_OK;
 }
 
@@ -115,7 +115,7 @@ static offrt_status run_releases(offrt *rt, int32_t t, offrt_error *err) {
 }
 
 static offrt_status run_fetches(offrt *rt, int32_t t, offrt_error *err) {
-    if (rt->schedule.place.behind)
+    if (rt->schedule.behind)
         OFF_TRY(catch_up(rt, t, err));
     for (int32_t a = rt->plan.first_action[t]; a < rt->plan.first_action[t + 1]; a++)
         if (rt->plan.actions[a].kind == OFF_FETCH)
@@ -161,12 +161,12 @@ static offrt_status start_copies(offrt *rt, int32_t t, bool jumped, offrt_buffer
 static offrt_status take_stock(offrt *rt, offrt_error *err) {
     off_schedule *schedule = &rt->schedule;
     int64_t unknown_bytes = rt->present_bytes;
-    schedule->place.behind = false;
+    schedule->behind = false;
     for (int32_t slot = 0; slot < rt->plan.step.buffer_count; slot++) {
         const offrt_buffer *buffer = schedule->holders[slot];
         bool used = rt->plan.step.buffers[slot].use_count;
         unknown_bytes -= buffer && buffer->block ? buffer->size_bytes : 0;
-        schedule->place.behind |= buffer && !buffer->block && used && !schedule->away[slot];
+        schedule->behind |= buffer && !buffer->block && used && !schedule->away[slot];
     }
     return off_evict(rt, off_min(unknown_bytes, unknown_bytes - spare_bytes(rt)), rt->plan.step.tick_count, err);
 }
@@ -187,7 +187,7 @@ static offrt_status follow(offrt *rt, int32_t t, bool jumped, offrt_buffer *cons
     offrt_status ended = rt->device->ops->end_batch(rt->device, status == OFFRT_OK ? err : NULL);
     OFF_TRY(status == OFFRT_OK ? ended : status);
     OFF_TRY(move_used(rt, t, jumped, off_need, err));
-    schedule->wary = schedule->place.behind || spare_bytes(rt) < 0;
+    schedule->wary = schedule->behind || spare_bytes(rt) < 0;
     schedule->following = true;
     return OFFRT_OK;
 }
@@ -223,7 +223,7 @@ static bool is_of_calls(offrt_tick_kind kind) {
            kind == OFFRT_TICK_OPERATION;
 }
 
-offrt_status off_stream_tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses,
+static offrt_status run_tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses,
                              size_t use_count, offrt_error *err) {
     off_schedule *schedule = &rt->schedule;
     if (!is_of_calls(kind)) {
@@ -255,9 +255,44 @@ offrt_status off_stream_tick(offrt *rt, offrt_tick_kind kind, const char *label,
     return serve_on_demand(rt, uses, use_count, err);
 }
 
+static int64_t guard_missing_bytes(offrt *rt, int64_t wanted_bytes) {
+    return off_guard_excess_bytes(rt, wanted_bytes + off_guard_shortfall_bytes(rt, OFF_NO_TICK));
+}
+
+/* What is needed furthest ahead goes first. Giving up a fetch wastes the link's time, so that comes last. */
+static int64_t rank(const offrt *rt, const offrt_buffer *buffer, int32_t horizon) {
+    int64_t never = rt->plan.step.tick_count;
+    int64_t distance = buffer->kind != OFFRT_PARAMETER ? never + 2
+                       : buffer->slot == OFF_NO_SLOT   ? never + 1
+                                                       : off_place_distance(rt, buffer->slot);
+    bool arriving = buffer->residency == OFF_FETCHING;
+    if (distance <= horizon || (arriving && horizon))
+        return OFF_STAYS;
+    return arriving ? distance - never : distance;
+}
+
+/* A pipeline's models are named as each is first called. */
+static void note_name(offrt *rt, const offrt_buffer *buffer) {
+    (void)buffer;
+    rt->schedule.following = false;
+}
+
+static bool step_is_open(const offrt *rt) {
+    return rt->schedule.place.step_calls || rt->schedule.left;
+}
+
+const off_mode off_inference = {.tick = run_tick,
+                                .missing_bytes = guard_missing_bytes,
+                                .room_bytes = off_guard_room_bytes,
+                                .rank = rank,
+                                .open = off_place_open,
+                                .note_name = note_name,
+                                .step_is_open = step_is_open,
+                                .counts_jumps = true};
+
 const char *off_next_cast_in_use(const offrt *rt, int32_t *cursor) {
     const off_schedule *schedule = &rt->schedule;
-    if (!rt->plan.step.inference || !schedule->following)
+    if (!schedule->following)
         return NULL;
     const int32_t *first_use = &schedule->first_use[schedule->place.tick];
     while (first_use[0] + *cursor < first_use[1]) {
