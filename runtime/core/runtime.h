@@ -308,6 +308,10 @@ offrt_status off_guard_shed_for(offrt *rt, offrt_buffer *const *kept, size_t kep
 void off_lend(offrt_buffer *const *buffers, size_t count, bool lent);
 /* How much a planned interval must have free, besides its growth, to make up for a lack. Mostly 0. */
 int64_t off_guard_shortfall_bytes(const offrt *rt, int32_t tick);
+/* Whether the guard has work at a planned tick. */
+static inline bool off_guard_is_on(const offrt *rt, int32_t tick) {
+    return rt->schedule.wary || (rt->schedule.shortfall.size_bytes && off_guard_shortfall_bytes(rt, tick));
+}
 /* An allocation has found no room. */
 void off_guard_note_lack(offrt *rt, int64_t lack_bytes);
 /* An allocation between two ticks lacks this much, and the operation that makes it may hold the address of anything

@@ -79,7 +79,6 @@ double off_input_scale(const offrt *rt, int64_t recorded_bytes) {
 unsigned off_schedule_wants(const offrt *rt) {
     const off_schedule *schedule = &rt->schedule;
     if (schedule->following)
-        return schedule->wants[schedule->next] |
-               (schedule->wary || off_guard_shortfall_bytes(rt, schedule->next) ? OFF_WANTS_EVERY_TICK : 0);
+        return schedule->wants[schedule->next] | (off_guard_is_on(rt, schedule->next) ? OFF_WANTS_EVERY_TICK : 0);
     return OFF_WANTS_EVERY_TICK | (schedule->has_operations ? OFF_WANTS_OPERATIONS : 0);
 }

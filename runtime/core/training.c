@@ -63,12 +63,16 @@ static int64_t scaled(const offrt *rt, int64_t bytes) {
     return (int64_t)((double)bytes * rt->schedule.scale);
 }
 
+/* What the guard keeps free for the interval of a planned tick, or with OFF_NO_TICK for any. */
+static int64_t headroom_bytes(const offrt *rt, int32_t t) {
+    int64_t growth_bytes = t == OFF_NO_TICK ? rt->schedule.largest_growth_bytes : rt->plan.step.ticks[t].growth_bytes;
+    return scaled(rt, growth_bytes) + off_guard_shortfall_bytes(rt, t);
+}
+
 static offrt_status prefetch(offrt *rt, offrt_buffer *buffer, int32_t tick, offrt_error *err) {
-    int64_t wanted_bytes = buffer->size_bytes + scaled(rt, rt->plan.step.ticks[tick].growth_bytes);
-    int64_t margin_bytes = off_guard_shortfall_bytes(rt, tick);
     if (buffer->residency != OFF_AWAY)
         return OFFRT_OK;
-    if ((rt->schedule.wary || margin_bytes) && off_guard_excess_bytes(rt, wanted_bytes + margin_bytes) > 0)
+    if (off_guard_is_on(rt, tick) && off_guard_excess_bytes(rt, buffer->size_bytes + headroom_bytes(rt, tick)) > 0)
         return OFFRT_OK;
     return off_prefetch(rt, buffer, err);
 }
@@ -172,10 +176,10 @@ static offrt_status serve_planned_uses(offrt *rt, int32_t t, int64_t wanted_byte
         buffer->used_until = rt->clock + use->extra_ticks;
         wanted_bytes += buffer->block ? 0 : buffer->size_bytes;
     }
-    int64_t margin_bytes = off_guard_shortfall_bytes(rt, t);
-    if (schedule->wary || margin_bytes)
-        OFF_TRY(off_guard_shed(rt, wanted_bytes + margin_bytes + scaled(rt, rt->plan.step.ticks[t].growth_bytes), err));
-    schedule->shortfall.has_shed |= margin_bytes > 0;
+    if (off_guard_is_on(rt, t)) {
+        OFF_TRY(off_guard_shed(rt, wanted_bytes + headroom_bytes(rt, t), err));
+        schedule->shortfall.has_shed |= off_guard_shortfall_bytes(rt, t) > 0;
+    }
     for (const off_use_start *use = first; use < end; use++) {
         offrt_buffer *buffer = schedule->holders[use->slot];
         if (buffer)
@@ -255,11 +259,11 @@ static offrt_status approach(offrt *rt, offrt_tick_kind kind, const char *label,
 
 static bool pass_quietly(offrt *rt, offrt_tick_kind kind, const char *label, int64_t fresh_bytes) {
     off_schedule *schedule = &rt->schedule;
-    if (!schedule->following || schedule->wary || rt->fresh)
+    if (!schedule->following || rt->fresh)
         return false;
     skip_silence(rt, kind, label);
     int32_t t = schedule->next, slot = schedule->activation_at[t];
-    if (!schedule->quiet[t] || off_guard_shortfall_bytes(rt, t) || !off_tick_is(&rt->plan.step.ticks[t], kind, label))
+    if (!schedule->quiet[t] || off_guard_is_on(rt, t) || !off_tick_is(&rt->plan.step.ticks[t], kind, label))
         return false;
     if (slot == OFF_NO_SLOT ? fresh_bytes > 0
                             : fresh_bytes > rt->plan.step.buffers[slot].size_bytes || schedule->holders[slot])
@@ -277,7 +281,7 @@ static bool may_overlap(const offrt *rt, offrt_tick_kind kind, const char *label
     const off_plan *plan = &rt->plan;
     int32_t t = schedule->next;
     /* The first step creates state, which is no buffer until its work is done. */
-    if (!schedule->following || schedule->wary || !rt->stats.steps || t < open_ticks ||
+    if (!schedule->following || off_guard_is_on(rt, t) || !rt->stats.steps || t < open_ticks ||
         !off_tick_is(&plan->step.ticks[t], kind, label))
         return false;
     int64_t bytes = plan->step.base_bytes + plan->step.slack_bytes + plan->step.ticks[t].unmanaged_bytes;
@@ -289,7 +293,7 @@ static bool may_overlap(const offrt *rt, offrt_tick_kind kind, const char *label
             return false;
         bytes += buffer && plan->actions[a].kind == OFF_FETCH ? buffer->size_bytes : 0;
     }
-    return !off_guard_shortfall_bytes(rt, t) && bytes + rt->present_bytes <= plan->predicted_peak_bytes;
+    return bytes + rt->present_bytes <= plan->predicted_peak_bytes;
 }
 
 offrt_status off_schedule_guard_unseen(offrt *rt, offrt_error *err) {
@@ -316,10 +320,7 @@ static offrt_status run_tick(offrt *rt, offrt_tick_kind kind, const char *label,
 
     offrt_status status;
     if (t == OFF_NO_TICK)
-        status = off_guard_shed(rt,
-                                off_absent_bytes(uses, use_count) + scaled(rt, schedule->largest_growth_bytes) +
-                                    off_guard_shortfall_bytes(rt, t),
-                                err);
+        status = off_guard_shed(rt, off_absent_bytes(uses, use_count) + headroom_bytes(rt, t), err);
     else if ((status = follow(rt, t, uses, use_count, err)) != OFFRT_OK)
         schedule->following = false;
     if (kind == OFFRT_TICK_STEP) {
