@@ -60,7 +60,7 @@ static offrt_status prefetch(offrt *rt, offrt_buffer *buffer, offrt_error *err) 
         return OFFRT_OK;
     OFF_TRY(make_room(rt, buffer->size_bytes, off_place_distance(rt, buffer->slot), err));
     if (excess_bytes(rt, buffer->size_bytes) <= 0)
-        OFF_TRY(off_fetch(rt, buffer, err));
+        OFF_TRY(off_prefetch(rt, buffer, err));
     rt->schedule.behind |= !buffer->block;
     return OFFRT_OK;
 }

@@ -4,6 +4,7 @@
 #include "tests/runtime/trainer.h"
 
 #include "base/numbers.h"
+#include "runtime/core/inference.h"
 #include "runtime/core/ranks.h"
 #include "tests/drygpu/control.h"
 
@@ -560,6 +561,33 @@ static void the_timeline_starts_again_with_a_new_plan(void **state) {
     assert_same_results(r);
 }
 
+static void *find_no_room(void *user, void *tag) {
+    (void)user, (void)tag;
+    return NULL;
+}
+
+static void *allocate_only_what_is_due(void *user, void *tag) {
+    trainer *t = user;
+    assert_int_equal(off_place_distance(t->rt, ((tensor *)tag)->buffer->slot), 0);
+    return trainer_options(t, NULL).allocate(user, tag);
+}
+
+static void inference_fetches_ahead_only_into_free_room(void **state) {
+    run *r = *state;
+    r->planned.infers = true;
+    start(r, "70%", NULL, true);
+    both(r, trainer_step, 2);
+    offrt *rt = r->planned.rt;
+    rt->witness.allocate_if_room = find_no_room;
+    rt->client.allocate = allocate_only_what_is_due;
+    both(r, trainer_step, 2);
+    assert_true(rt->stats.lack_count > 0);
+    rt->witness.allocate_if_room = trainer_options(&r->planned, NULL).allocate;
+    assert_takes_up_plan(r);
+    assert_within_limit(r);
+    assert_same_results(r);
+}
+
 static void wrong_calls_are_named(void **state) {
     run *r = *state;
     offrt_error *err = &r->planned.err;
@@ -610,6 +638,7 @@ int main(void) {
         ON(with_late_copies, homes_move_to_the_tiers_of_a_new_plan),
         ON(with_late_copies, a_lower_limit_is_enforced_below_the_earlier_peak),
         ON(on_cpu, a_refused_plan_leaves_the_old_one_in_force),
+        ON(with_random_copies, inference_fetches_ahead_only_into_free_room),
         ON(on_cpu, idle_ticks_may_be_left_out),
         ON(on_cpu, a_rank_carries_out_the_ticks_that_it_leaves_out),
         ON(with_late_copies, buffers_are_brought_in_between_ticks_with_room_to_spare),
