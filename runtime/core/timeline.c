@@ -40,13 +40,13 @@ off_run_timeline *off_timeline_open(const off_plan *plan, int64_t past_steps) {
     const int32_t *first_action = plan->first_action;
     int64_t ticks = plan->step.tick_count;
     /* A span for each action, and room for every buffer to make one unplanned copy. */
-    int64_t spans = first_action[plan->step.tick_count] + 2 * (int64_t)plan->step.buffer_count;
+    int64_t spans = (ticks ? first_action[ticks] : 0) + 2 * (int64_t)plan->step.buffer_count;
     off_repeats repeats = off_plan_repeats(plan);
     for (const off_repeat *r = repeats.items; r < repeats.items + repeats.count; r++) {
         ticks += (int64_t)(r->count - 1) * (r->end - r->first);
         spans += (int64_t)(r->count - 1) * (first_action[r->end] - first_action[r->first]);
     }
-    bool fits = ticks + spans <= MOST_ROWS;
+    bool fits = ticks > 0 && ticks + spans <= MOST_ROWS;
     off_run_timeline *timeline = calloc(1, sizeof *timeline);
     if (!timeline)
         return NULL;

@@ -91,6 +91,16 @@ static offrt_status bring_strays_back(offrt *rt, int32_t tick, offrt_error *err)
     return OFFRT_OK;
 }
 
+/* The plan has no wait for a buffer that it never moves, and the client may leave out every tick that uses it. */
+static offrt_status await_strays(offrt *rt, offrt_error *err) {
+    for (int32_t slot = 0; slot < rt->plan.step.buffer_count; slot++) {
+        offrt_buffer *buffer = rt->schedule.holders[slot];
+        if (buffer && buffer->residency == OFF_FETCHING && rt->plan.tiers[slot] == OFF_NO_TIER)
+            OFF_TRY(off_need(rt, buffer, err));
+    }
+    return OFFRT_OK;
+}
+
 /* Whether the memory outside the plan's buffers leaves room for the plan's peak. */
 static bool plan_fits(offrt *rt, int32_t t) {
     const off_step *step = &rt->plan.step;
@@ -220,8 +230,10 @@ static offrt_status follow(offrt *rt, int32_t t, offrt_buffer *const *uses, size
         OFF_TRY(off_recompute_strays(rt, t, err));
     if (plan->first_action[t] < plan->first_action[t + 1])
         OFF_TRY(run_actions(rt, t, err));
-    if (kind == OFFRT_TICK_STEP && !rejoining)
+    if (kind == OFFRT_TICK_STEP && !rejoining) {
         OFF_TRY(off_send_strays_away(rt, t, err));
+        OFF_TRY(await_strays(rt, err));
+    }
     if (tidies || kind == OFFRT_TICK_FORWARD)
         schedule->wary = schedule->scale > 1 || !plan_fits(rt, t) || (tidies && off_strays_lack_homes(rt));
     if (tidies)

@@ -455,6 +455,7 @@ static void a_recording_goes_on_under_a_plan(void **state) {
         trainer_init(&r->plain, false);
         t->infers = r->plain.infers = infers;
         trainer_start_recording(t);
+        assert_ok(offrt_keep_timeline(t->rt, &t->err), t->err);
         trainer_build(t);
         trainer_build(&r->plain);
         both(r, trainer_step, 2);
@@ -463,7 +464,10 @@ static void a_recording_goes_on_under_a_plan(void **state) {
         off_recorder_close(t->recorder);
         t->recorder = NULL;
         replace_plan(r, "60%", NULL);
+        off_homes before[OFF_TIERS] = {t->rt->homes[0], t->rt->homes[1]};
         assert_takes_up_plan(r);
+        for (int tier = 0; tier < OFF_TIERS; tier++)
+            assert_int_equal(t->rt->homes[tier].size_bytes, before[tier].size_bytes);
         assert_within_limit(r);
         assert_same_results(r);
     }
@@ -496,6 +500,25 @@ static void dropped_activations_outlive_their_plan(void **state) {
     both(r, trainer_backward, 1);
     both(r, trainer_update, 1);
     assert_takes_up_plan(r);
+    assert_same_results(r);
+}
+
+static void a_weight_that_no_tick_uses_comes_back_within_a_step(void **state) {
+    run *r = *state;
+    trainer *t = &r->planned;
+    start(r, "min", NULL, true);
+    both(r, trainer_step, 2);
+    plan_again(r, "1G", NULL);
+    const off_step *step = &r->plan.step;
+    for (off_buffer *b = step->buffers; b < step->buffers + step->buffer_count; b++)
+        b->use_count = b->kind == OFFRT_PARAMETER ? 0 : b->use_count;
+    assert_ok(off_plan_write(&r->plan, r->path, &t->err), t->err);
+    assert_ok(offrt_set_plan(t->rt, r->path, &t->err), t->err);
+    trainer_name_all(t);
+    for (const off_tick *at = step->ticks; at < step->ticks + step->tick_count; at++)
+        assert_ok(offrt_tick(t->rt, at->kind, at->label, NULL, 0, &t->err), t->err);
+    for (int layer = 0; layer < LAYERS; layer++)
+        assert_non_null(t->tensors[OFFRT_PARAMETER][layer].block);
     assert_same_results(r);
 }
 
@@ -639,6 +662,7 @@ int main(void) {
         ON(with_late_copies, a_lower_limit_is_enforced_below_the_earlier_peak),
         ON(on_cpu, a_refused_plan_leaves_the_old_one_in_force),
         ON(with_random_copies, inference_fetches_ahead_only_into_free_room),
+        ON(with_late_copies, a_weight_that_no_tick_uses_comes_back_within_a_step),
         ON(on_cpu, idle_ticks_may_be_left_out),
         ON(on_cpu, a_rank_carries_out_the_ticks_that_it_leaves_out),
         ON(with_late_copies, buffers_are_brought_in_between_ticks_with_room_to_spare),
