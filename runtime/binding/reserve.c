@@ -2,7 +2,7 @@
  *
  * That allocator stays in charge of blocks, streams and statistics. Its calls of cudaMalloc and cudaFree come here, so
  * that emptying its cache costs no wait. _reserve.py has it release its lock for the first, so a request that the heap
- * has no hole for can empty the cache, and if that is not enough, ask Python to shed. */
+ * has no place for can empty the cache, and if that is not enough, ask Python to shed. */
 #include "runtime/binding/storage.h"
 
 #include "base/numbers.h"
@@ -60,7 +60,7 @@ typedef struct loan {
     int64_t size_bytes;
 } loan;
 
-/* The lock is taken inside PyTorch's, and nothing of PyTorch's or Python's is called under it. */
+/* Frees take the lock inside PyTorch's, so nothing of PyTorch's or Python's is called under it. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static off_cuda_heap *heaps[MOST_GPUS]; /* never closed, since tensors may outlive any session */
 static atomic_int served = NO_GPU;
@@ -131,12 +131,14 @@ typedef struct request {
     void *stream, **block;
 } request;
 
-static bool fits_without_stitching(const request *r) {
+/* Stitching can wait until the cache has given back what it holds. */
+static offrt_status take_if_easy(const request *r) {
     pthread_mutex_lock(&lock);
-    bool fits = off_cuda_heap_measure(r->heap).held_bytes + r->size_bytes <= budget_bytes ||
-                off_cuda_heap_has_hole(r->heap, r->size_bytes);
+    bool can_grow = off_cuda_heap_measure(r->heap).held_bytes + r->size_bytes <= budget_bytes;
+    offrt_status status = off_cuda_heap_allocate(r->heap, r->size_bytes, can_grow ? budget_bytes : OFF_MAP_NOTHING,
+                                                 r->stream, r->block, NULL);
     pthread_mutex_unlock(&lock);
-    return fits;
+    return status;
 }
 
 static offrt_status take(request *r) {
@@ -169,7 +171,7 @@ static int serve(void **block, size_t size_bytes) {
     if (size_bytes > OFF_MAX_BYTES || !is_served(&gpu, &r.stream))
         return theirs.cudaMalloc(block, size_bytes);
     r.heap = heaps[gpu];
-    offrt_status status = fits_without_stitching(&r) ? take(&r) : OFFRT_NO_MEMORY;
+    offrt_status status = take_if_easy(&r);
     if (status == OFFRT_NO_MEMORY) {
         empty_cache();
         status = take(&r);

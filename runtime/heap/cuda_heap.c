@@ -50,7 +50,7 @@ struct off_cuda_heap {
     off_pages pages;
     CUmemGenericAllocationHandle *handles; /* by chunk */
     int32_t *stitched;                     /* scratch space */
-    uint8_t *own_free;                     /* likewise */
+    uint64_t *own_free;                    /* likewise */
     uint16_t *user_of; /* by page of the chunks: 1 for the first user, if it has the page or had it last */
     OFF_ARRAY(user) users;
     int64_t allocation_count;
@@ -105,7 +105,7 @@ static bool is_idle(const off_cuda_heap *heap, int32_t slot) {
 
 static void forget_slot(off_cuda_heap *heap, int32_t slot) {
     if (slot >= heap->pages.chunk_count) {
-        off_pages_show(&heap->pages, slot, OFF_NO_CHUNK);
+        off_pages_hide(&heap->pages, slot);
         return;
     }
     heap->call_cuMemRelease(heap->handles[slot]);
@@ -117,7 +117,7 @@ static void forget_slot(off_cuda_heap *heap, int32_t slot) {
 static offrt_status wait_for_device(off_cuda_heap *heap, offrt_error *err) {
     OFF_TRY(CALL(heap, err, cuCtxSynchronize, ));
     for (int32_t page = 0; page < heap->pages.chunk_end * heap->pages.chunk_pages; page++)
-        if (heap->pages.is_free[page])
+        if (off_pages_is_free(&heap->pages, page))
             heap->user_of[page] = NO_USER;
     return OFFRT_OK;
 }
@@ -143,30 +143,32 @@ static offrt_status no_room(offrt_error *err) {
     return off_fail(err, OFFRT_NO_MEMORY, "the GPU's heap has no room");
 }
 
-static offrt_status make_view(off_cuda_heap *heap, const off_stitch *stitch, int32_t *first_page, offrt_error *err) {
+static offrt_status map_view(off_cuda_heap *heap, const off_stitch *stitch, int32_t *first_page, offrt_error *err) {
+    int32_t mapped = 0;
+    offrt_status status = OFFRT_OK;
+    for (; status == OFFRT_OK && mapped < stitch->count; mapped += status == OFFRT_OK)
+        status = CALL(heap, err, cuMemMap, slot_address(heap, stitch->slot + mapped), slot_bytes(heap, 1), 0,
+                      heap->handles[stitch->chunks[mapped]], 0);
+    if (status != OFFRT_OK || (status = open_slots(heap, stitch->slot, mapped, err)) != OFFRT_OK) {
+        if (mapped)
+            heap->call_cuMemUnmap(slot_address(heap, stitch->slot), slot_bytes(heap, mapped));
+        return status;
+    }
+    *first_page = off_pages_show(&heap->pages, stitch);
+    heap->usage.stitch_count++;
+    return OFFRT_OK;
+}
+
+static offrt_status make_view(off_cuda_heap *heap, off_stitch *stitch, int32_t *first_page, offrt_error *err) {
     off_pages *pages = &heap->pages;
     for (int32_t i = 0; i < stitch->count; i++)
         OFF_TRY(add_chunk(heap, stitch->chunks[i], err));
-    int32_t first = off_pages_find_slots(pages, stitch->count), mapped = 0;
-    if (first == OFF_NO_CHUNK) {
+    if (!off_pages_find_slots(pages, stitch)) {
         OFF_TRY(unmap_idle(heap, pages->chunk_count, pages->slot_end, &(bool){false}, err));
-        if ((first = off_pages_find_slots(pages, stitch->count)) == OFF_NO_CHUNK)
+        if (!off_pages_find_slots(pages, stitch))
             return no_room(err);
     }
-    offrt_status status = OFFRT_OK;
-    for (; status == OFFRT_OK && mapped < stitch->count; mapped += status == OFFRT_OK)
-        status = CALL(heap, err, cuMemMap, slot_address(heap, first + mapped), slot_bytes(heap, 1), 0,
-                      heap->handles[stitch->chunks[mapped]], 0);
-    if (status != OFFRT_OK || (status = open_slots(heap, first, mapped, err)) != OFFRT_OK) {
-        if (mapped)
-            heap->call_cuMemUnmap(slot_address(heap, first), slot_bytes(heap, mapped));
-        return status;
-    }
-    for (int32_t i = 0; i < stitch->count; i++)
-        off_pages_show(pages, first + i, stitch->chunks[i]);
-    heap->usage.stitch_count++;
-    *first_page = first * pages->chunk_pages + stitch->skipped_pages;
-    return OFFRT_OK;
+    return map_view(heap, stitch, first_page, err);
 }
 
 /* What the card has free, in chunks. */
@@ -179,18 +181,21 @@ static int32_t chunks_left(const off_cuda_heap *heap) {
 /* A hole that no other stream has had last, and so takes no wait. */
 static int32_t find_own_hole(const off_cuda_heap *heap, int32_t count, uint16_t self) {
     off_pages own = heap->pages;
-    for (int32_t page = 0; page < own.chunk_end * own.chunk_pages; page++)
-        heap->own_free[page] = own.is_free[page] && (heap->user_of[page] == self || heap->user_of[page] == NO_USER);
-    own.is_free = heap->own_free;
+    own.free_bits = heap->own_free;
+    for (int32_t i = 0; i < off_pages_words(&own, own.chunk_end); i++) {
+        own.free_bits[i] = 0;
+        for (uint64_t rest = heap->pages.free_bits[i]; rest; rest &= rest - 1) {
+            uint16_t last = heap->user_of[i * OFF_WORD_PAGES + __builtin_ctzll(rest)];
+            own.free_bits[i] |= last == self || last == NO_USER ? rest & -rest : 0;
+        }
+    }
     return off_pages_find_hole(&own, count);
 }
 
 /* A place that is mapped already. */
 static int32_t find_place(const off_cuda_heap *heap, int32_t count, uint16_t self) {
     int32_t first = heap->users.count > 1 ? find_own_hole(heap, count, self) : OFF_NO_PAGE;
-    if (first == OFF_NO_PAGE)
-        first = off_pages_find_hole(&heap->pages, count);
-    return first == OFF_NO_PAGE ? off_pages_find_in_views(&heap->pages, count) : first;
+    return first == OFF_NO_PAGE ? off_pages_find_mapped(&heap->pages, count) : first;
 }
 
 static offrt_status make_place(off_cuda_heap *heap, int32_t count, int32_t new_chunks, int32_t *first,
@@ -202,6 +207,8 @@ static offrt_status make_place(off_cuda_heap *heap, int32_t count, int32_t new_c
         return OFFRT_OK;
     }
     off_stitch stitch = {.chunks = heap->stitched};
+    if (off_pages_extend(pages, count, &stitch))
+        return map_view(heap, &stitch, first, err);
     return off_pages_stitch(pages, count, new_chunks, &stitch) ? make_view(heap, &stitch, first, err) : no_room(err);
 }
 
@@ -209,6 +216,8 @@ static offrt_status place(off_cuda_heap *heap, int32_t count, int64_t budget_byt
                           offrt_error *err) {
     if ((*first = find_place(heap, count, self)) != OFF_NO_PAGE)
         return OFFRT_OK;
+    if (budget_bytes == OFF_MAP_NOTHING)
+        return no_room(err);
     int32_t new_chunks = chunks_allowed(heap, budget_bytes);
     if (new_chunks)
         new_chunks = (int32_t)off_min(new_chunks, chunks_left(heap));
@@ -301,14 +310,10 @@ int64_t off_cuda_heap_size_of(const off_cuda_heap *heap, const void *address) {
     return starts_page ? heap->pages.lengths[offset / PAGE_BYTES] * PAGE_BYTES : 0;
 }
 
-bool off_cuda_heap_has_hole(const off_cuda_heap *heap, int64_t size_bytes) {
-    return off_pages_find_hole(&heap->pages, pages_for(size_bytes)) != OFF_NO_PAGE;
-}
-
 int64_t off_cuda_heap_lack(off_cuda_heap *heap, int64_t size_bytes, int64_t budget_bytes) {
     int64_t lack_bytes = ((int64_t)pages_for(size_bytes) - off_pages_capacity(&heap->pages)) * PAGE_BYTES;
     int64_t new_chunks = chunks_allowed(heap, budget_bytes);
-    if (lack_bytes <= 0 || off_cuda_heap_has_hole(heap, size_bytes))
+    if (lack_bytes <= 0 || off_pages_find_mapped(&heap->pages, pages_for(size_bytes)) != OFF_NO_PAGE)
         return 0;
     if (new_chunks && off_cuda_enter(&heap->cuda, NULL) == OFFRT_OK) {
         new_chunks = off_min(new_chunks, chunks_left(heap));
@@ -401,10 +406,10 @@ static offrt_status reserve(off_cuda_heap *heap, int ordinal, int64_t expected_b
     OFF_TRY(reserve_slots(heap, chunks, &slots, err));
     heap->handles = calloc((size_t)chunks, sizeof *heap->handles);
     heap->stitched = calloc((size_t)chunks, sizeof *heap->stitched);
-    heap->own_free = calloc((size_t)chunks, (size_t)chunk_pages);
     heap->user_of = calloc((size_t)chunks * (size_t)chunk_pages, sizeof *heap->user_of);
-    if (!off_pages_open(&heap->pages, chunk_pages, chunks, slots) || !heap->handles || !heap->stitched ||
-        !heap->own_free || !heap->user_of)
+    bool opened = off_pages_open(&heap->pages, chunk_pages, chunks, slots);
+    heap->own_free = calloc((size_t)off_pages_words(&heap->pages, chunks), sizeof *heap->own_free);
+    if (!opened || !heap->handles || !heap->stitched || !heap->own_free || !heap->user_of)
         return off_no_memory(err);
     return admit(heap, ordinal, err);
 }

@@ -11,13 +11,16 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+/* A budget under which a block gets only a place that is mapped already. */
+#define OFF_MAP_NOTHING INT64_MIN
+
 typedef struct off_cuda_heap off_cuda_heap;
 
 typedef struct off_cuda_heap_usage {
     int64_t chunk_bytes;  /* the unit in which it takes memory from the driver */
     int64_t held_bytes;   /* from the driver */
     int64_t used_bytes;   /* in blocks */
-    int64_t stitch_count; /* views made */
+    int64_t stitch_count; /* views made or extended */
 } off_cuda_heap_usage;
 
 /* `expected_bytes` sets the size of its chunks. */
@@ -27,8 +30,6 @@ bool off_cuda_heap_holds(const off_cuda_heap *heap, const void *address);
 /* Of the block that starts there, or 0. */
 int64_t off_cuda_heap_size_of(const off_cuda_heap *heap, const void *address);
 
-/* Whether it has one free range of this size. */
-bool off_cuda_heap_has_hole(const off_cuda_heap *heap, int64_t size_bytes);
 /* How much would have to be freed for a block of this size, if it may hold `budget_bytes` and the card agrees. */
 int64_t off_cuda_heap_lack(off_cuda_heap *heap, int64_t size_bytes, int64_t budget_bytes);
 

@@ -3,7 +3,9 @@
 #include "base/numbers.h"
 
 #include <stdlib.h>
-#include <string.h>
+
+/* How far back views are searched, in sizes of the heap. Older ones hardly ever have all their chunks free again. */
+#define SEARCHED_HEAPS 4
 
 bool off_pages_open(off_pages *pages, int32_t chunk_pages, int32_t chunk_count, int32_t slot_count) {
     *pages = (off_pages){.chunk_pages = chunk_pages,
@@ -11,28 +13,34 @@ bool off_pages_open(off_pages *pages, int32_t chunk_pages, int32_t chunk_count, 
                          .slot_count = slot_count,
                          .chunks = calloc((size_t)chunk_count, sizeof *pages->chunks),
                          .slots = calloc((size_t)slot_count, sizeof *pages->slots),
-                         .is_free = calloc((size_t)chunk_count, (size_t)chunk_pages),
+                         .next_slot = chunk_count,
                          .lengths = calloc((size_t)slot_count * (size_t)chunk_pages, sizeof *pages->lengths)};
+    pages->free_bits = calloc((size_t)off_pages_words(pages, chunk_count), sizeof *pages->free_bits);
     for (int32_t slot = 0; pages->slots && slot < slot_count; slot++)
         pages->slots[slot].chunk = OFF_NO_CHUNK;
-    return pages->chunks && pages->slots && pages->is_free && pages->lengths;
+    return pages->chunks && pages->slots && pages->free_bits && pages->lengths;
 }
 
 void off_pages_close(off_pages *pages) {
     free(pages->chunks);
     free(pages->slots);
-    free(pages->is_free);
+    free(pages->free_bits);
     free(pages->lengths);
     *pages = (off_pages){0};
 }
 
 static void set_free(off_pages *pages, int32_t chunk, int32_t first, int32_t count, bool is_free) {
-    int32_t size = pages->chunk_pages;
-    uint8_t *flags = pages->is_free + (size_t)chunk * (size_t)size;
-    memset(flags + first, is_free, (size_t)count);
-    const uint8_t *first_used = memchr(flags, false, (size_t)size), *last_used = memrchr(flags, false, (size_t)size);
-    pages->chunks[chunk].free_head = (int16_t)(first_used ? first_used - flags : size);
-    pages->chunks[chunk].free_tail = (int16_t)(last_used ? flags + size - 1 - last_used : size);
+    int32_t size = pages->chunk_pages, start = chunk * size, head = 0, tail = 0;
+    for (int32_t page = start + first; page < start + first + count; page++) {
+        uint64_t *word = &pages->free_bits[page / OFF_WORD_PAGES], bit = UINT64_C(1) << page % OFF_WORD_PAGES;
+        *word = is_free ? *word | bit : *word & ~bit;
+    }
+    while (head < size && off_pages_is_free(pages, start + head))
+        head++;
+    while (tail < size && off_pages_is_free(pages, start + size - 1 - tail))
+        tail++;
+    pages->chunks[chunk].free_head = (int16_t)head;
+    pages->chunks[chunk].free_tail = (int16_t)tail;
 }
 
 void off_pages_set_present(off_pages *pages, int32_t chunk, bool present) {
@@ -43,33 +51,53 @@ void off_pages_set_present(off_pages *pages, int32_t chunk, bool present) {
     set_free(pages, chunk, 0, pages->chunk_pages, present);
 }
 
-void off_pages_show(off_pages *pages, int32_t slot, int32_t chunk) {
-    pages->slots[slot].chunk = chunk;
-    pages->slot_end = (int32_t)off_max(pages->slot_end, slot + 1);
+/* A view gets room to double, unless it would then be longer than any has had to be. */
+int32_t off_pages_show(off_pages *pages, const off_stitch *stitch) {
+    int32_t first = stitch->slot - stitch->kept_slots, end = stitch->slot + stitch->count, length = end - first;
+    for (int32_t i = 0; i < stitch->count; i++)
+        pages->slots[stitch->slot + i] = (off_slot_use){.chunk = stitch->chunks[i], .floor = first};
+    pages->slot_end = (int32_t)off_max(pages->slot_end, end);
+    pages->longest_view = (int32_t)off_max(pages->longest_view, length);
+    int64_t room = off_min(length + 1, pages->longest_view - length);
+    pages->next_slot = (int32_t)off_min(off_max(pages->next_slot, end + room), pages->slot_count - 1);
+    return first * pages->chunk_pages + stitch->skipped_pages;
+}
+
+void off_pages_hide(off_pages *pages, int32_t slot) {
+    pages->slots[slot].chunk = OFF_NO_CHUNK;
+    pages->next_slot = (int32_t)off_min(pages->next_slot, slot);
 }
 
 static int32_t whole_chunks(const off_pages *pages, int32_t first, int32_t end) {
     return (int32_t)off_max(0, end / pages->chunk_pages - (first + pages->chunk_pages - 1) / pages->chunk_pages);
 }
 
+typedef struct choice {
+    int32_t first, hole_length, broken_chunks;
+} choice;
+
+static void consider_hole(const off_pages *pages, int32_t first, int32_t after, int32_t count, choice *best) {
+    int32_t above = whole_chunks(pages, first + count, after), below = whole_chunks(pages, first, after - count);
+    int32_t broken = whole_chunks(pages, first, after) - (int32_t)off_max(above, below);
+    if (broken < best->broken_chunks || (broken == best->broken_chunks && after - first < best->hole_length))
+        *best = (choice){above >= below ? first : after - count, after - first, broken};
+}
+
 int32_t off_pages_find_hole(const off_pages *pages, int32_t count) {
-    const uint8_t *start = pages->is_free, *end = start + (size_t)pages->chunk_end * (size_t)pages->chunk_pages;
-    int32_t best = OFF_NO_PAGE, best_length = INT32_MAX, least_broken = INT32_MAX;
-    for (const uint8_t *at = start; (at = memchr(at, true, (size_t)(end - at)));) {
-        const uint8_t *used = memchr(at, false, (size_t)(end - at));
-        int32_t first = (int32_t)(at - start), length = (int32_t)((used ? used : end) - at), after = first + length;
-        at += length;
-        if (length < count)
-            continue;
-        int32_t above = whole_chunks(pages, first + count, after), below = whole_chunks(pages, first, after - count);
-        int32_t broken = whole_chunks(pages, first, after) - (int32_t)off_max(above, below);
-        if (broken < least_broken || (broken == least_broken && length < best_length)) {
-            best = above >= below ? first : after - count;
-            best_length = length;
-            least_broken = broken;
+    choice best = {OFF_NO_PAGE, INT32_MAX, INT32_MAX};
+    uint64_t carry = 0;
+    for (int32_t i = 0, first = 0, words = off_pages_words(pages, pages->chunk_end); i < words; i++) {
+        uint64_t word = pages->free_bits[i];
+        for (uint64_t edges = word ^ (word << 1 | carry); edges; edges &= edges - 1) {
+            int32_t bit = __builtin_ctzll(edges), page = i * OFF_WORD_PAGES + bit;
+            if (word >> bit & 1)
+                first = page;
+            else if (page - first >= count)
+                consider_hole(pages, first, page, count, &best);
         }
+        carry = word >> (OFF_WORD_PAGES - 1);
     }
-    return best;
+    return best.first;
 }
 
 int32_t off_pages_find_growth(const off_pages *pages, int32_t count, int32_t new_chunks) {
@@ -89,17 +117,27 @@ int32_t off_pages_find_growth(const off_pages *pages, int32_t count, int32_t new
     return OFF_NO_PAGE;
 }
 
+static int32_t oldest_searched(const off_pages *pages) {
+    return (int32_t)off_max(pages->chunk_count, pages->next_slot - (int64_t)SEARCHED_HEAPS * pages->chunk_end);
+}
+
 int32_t off_pages_find_in_views(const off_pages *pages, int32_t count) {
-    int32_t size = pages->chunk_pages, first = pages->chunk_count * size;
-    for (int32_t slot = pages->chunk_count; slot < pages->slot_end; slot++) {
-        int32_t chunk = pages->slots[slot].chunk;
-        off_chunk at = chunk == OFF_NO_CHUNK ? (off_chunk){0} : pages->chunks[chunk];
+    int32_t size = pages->chunk_pages, first = oldest_searched(pages) * size;
+    for (int32_t slot = first / size; slot <= pages->next_slot; slot++) {
+        const off_slot_use *use = &pages->slots[slot];
+        off_chunk at = use->chunk == OFF_NO_CHUNK ? (off_chunk){0} : pages->chunks[use->chunk];
+        first = (int32_t)off_max(first, (int64_t)use->floor * size);
         if (slot * size + at.free_head - first >= count)
             return first;
         if (at.free_head < size)
             first = (slot + 1) * size - at.free_tail;
     }
     return OFF_NO_PAGE;
+}
+
+int32_t off_pages_find_mapped(const off_pages *pages, int32_t count) {
+    int32_t first = off_pages_find_hole(pages, count);
+    return first == OFF_NO_PAGE ? off_pages_find_in_views(pages, count) : first;
 }
 
 /* The free chunks, and the two others that have most to give at a view's ends. */
@@ -133,23 +171,57 @@ int32_t off_pages_capacity(const off_pages *pages) {
     return found.opening_pages + found.whole_count * pages->chunk_pages + found.closing_pages;
 }
 
-/* Whole chunks are taken from the top, which other blocks fill last, so that the view is likely to serve again. */
+/* They are taken from the top, which other blocks fill last, so that the view is likely to serve again. Returns how
+ * many pages are still wanted. */
+static int32_t add_whole_chunks(const off_pages *pages, int32_t count, off_stitch *out) {
+    for (int32_t chunk = pages->chunk_end; chunk-- > 0 && count > 0;)
+        if (off_pages_chunk_is_free(pages, chunk)) {
+            out->chunks[out->count++] = chunk;
+            count -= pages->chunk_pages;
+        }
+    return count;
+}
+
+static bool are_empty(const off_pages *pages, int32_t first, int32_t count) {
+    for (int32_t slot = first; slot < first + count; slot++)
+        if (slot >= pages->slot_count || pages->slots[slot].chunk != OFF_NO_CHUNK)
+            return false;
+    return true;
+}
+
+bool off_pages_extend(off_pages *pages, int32_t count, off_stitch *out) {
+    int32_t size = pages->chunk_pages, length = (count + size - 1) / size;
+    *out = (off_stitch){.chunks = out->chunks};
+    for (int32_t slot = oldest_searched(pages), run = 0; slot <= pages->next_slot; slot++) {
+        const off_slot_use *use = &pages->slots[slot];
+        if (run > out->kept_slots && run < length && are_empty(pages, slot, length - run + 1)) {
+            out->slot = slot;
+            out->kept_slots = run;
+        }
+        bool is_free = use->chunk != OFF_NO_CHUNK && off_pages_chunk_is_free(pages, use->chunk);
+        run = is_free ? (int32_t)off_min(run, slot - use->floor) + 1 : 0;
+    }
+    if (!out->kept_slots)
+        return false;
+    int32_t first = (out->slot - out->kept_slots) * size, kept_pages = out->kept_slots * size;
+    off_pages_take(pages, first, kept_pages); /* So that its chunks are not chosen again. */
+    bool enough = add_whole_chunks(pages, count - kept_pages, out) <= 0;
+    off_pages_give(pages, first);
+    return enough;
+}
+
 bool off_pages_stitch(const off_pages *pages, int32_t count, int32_t new_chunks, off_stitch *out) {
     stock found = take_stock(pages);
     int32_t size = pages->chunk_pages;
     bool needs_ends = found.whole_count * size < count;
-    out->count = out->skipped_pages = 0;
+    *out = (off_stitch){.chunks = out->chunks};
     if (needs_ends && found.opening_pages) {
         out->chunks[out->count++] = found.opening;
         out->skipped_pages = size - found.opening_pages;
         count -= found.opening_pages;
     }
     int32_t closing_pages = needs_ends ? found.closing_pages : 0;
-    for (int32_t chunk = pages->chunk_end; chunk-- > 0 && count > closing_pages;)
-        if (off_pages_chunk_is_free(pages, chunk)) {
-            out->chunks[out->count++] = chunk;
-            count -= size;
-        }
+    count = add_whole_chunks(pages, count - closing_pages, out) + closing_pages;
     for (int32_t chunk = 0; chunk < pages->chunk_count && count > closing_pages && new_chunks > 0; chunk++)
         if (!pages->chunks[chunk].present) {
             out->chunks[out->count++] = chunk;
@@ -161,14 +233,18 @@ bool off_pages_stitch(const off_pages *pages, int32_t count, int32_t new_chunks,
     return count <= closing_pages;
 }
 
-/* An empty slot parts each view from the next, or one block could show a chunk twice. */
-int32_t off_pages_find_slots(const off_pages *pages, int32_t count) {
-    for (int32_t slot = pages->chunk_count, empty = 0; slot < pages->slot_count; slot++) {
+/* An empty slot parts each view from the next, or one block could show a chunk twice. After a failure the search
+ * starts over. */
+bool off_pages_find_slots(off_pages *pages, off_stitch *stitch) {
+    for (int32_t slot = pages->next_slot, empty = 0; slot < pages->slot_count; slot++) {
         empty = pages->slots[slot].chunk == OFF_NO_CHUNK ? empty + 1 : 0;
-        if (empty == count + 2)
-            return slot - count;
+        if (empty == stitch->count + 2) {
+            stitch->slot = slot - stitch->count;
+            return true;
+        }
     }
-    return OFF_NO_CHUNK;
+    pages->next_slot = pages->chunk_count;
+    return false;
 }
 
 static void set_block(off_pages *pages, int32_t first, int32_t count, bool is_free) {

@@ -64,7 +64,8 @@ static void scattered_pages_make_one_block_without_a_wait_and_again_without_a_ca
     (void)state;
     char *kept[4];
     fragment(kept);
-    assert_false(off_cuda_heap_has_hole(heap, 2 * PAGE));
+    void *block;
+    assert_int_equal(off_cuda_heap_allocate(heap, 2 * PAGE, OFF_MAP_NOTHING, NULL, &block, &err), OFFRT_NO_MEMORY);
     assert_int_equal(off_cuda_heap_lack(heap, 6 * PAGE, budget_bytes), 2 * PAGE);
     give(take(NULL, 4));
     int64_t maps = off_test_cuda_count("cuMemMap"), queries = off_test_cuda_count("cuMemGetInfo");
@@ -74,6 +75,19 @@ static void scattered_pages_make_one_block_without_a_wait_and_again_without_a_ca
     assert_int_equal(off_test_cuda_count("cuMemGetInfo"), queries);
     assert_int_equal(off_test_cuda_count("host_syncs") + off_test_cuda_count("cuEventRecord"), 0);
     assert_int_equal(off_cuda_heap_measure(heap).held_bytes, 8 * PAGE);
+    give_all(kept);
+}
+
+static void a_longer_block_maps_only_what_an_idle_view_lacks(void **state) {
+    (void)state;
+    char *kept[4];
+    fragment(kept);
+    char *view = take(NULL, 3);
+    give(view);
+    int64_t maps = off_test_cuda_count("cuMemMap");
+    assert_ptr_equal(take(NULL, 4), view);
+    assert_int_equal(off_test_cuda_count("cuMemMap"), maps + 1);
+    give(view);
     give_all(kept);
 }
 
@@ -266,11 +280,35 @@ static void random_blocks_on_several_streams_never_race_or_exceed_the_budget(voi
     assert_true(recycled > 0);
 }
 
+static int64_t maps_in_step(unsigned random) {
+    int64_t before = off_test_cuda_count("cuMemMap");
+    held blocks[12] = {0};
+    for (int round = 0; round < 80; round++) {
+        held *one = &blocks[rand_r(&random) % OFF_COUNT(blocks)];
+        take_or_give(one, NULL, 1 + rand_r(&random) % (30 * PAGE));
+    }
+    for (size_t i = 0; i < OFF_COUNT(blocks); i++)
+        off_cuda_heap_free(heap, blocks[i].block);
+    return off_test_cuda_count("cuMemMap") - before;
+}
+
+static void repeated_steps_that_free_their_blocks_stop_mapping(void **state) {
+    for (unsigned seed = 0; seed < 8; seed++) {
+        close_heap(state);
+        assert_ok(off_cuda_heap_open(0, budget_bytes = 100 * PAGE, &heap, &err), err);
+        for (int step = 0; step < 3; step++)
+            maps_in_step(seed);
+        assert_true(off_cuda_heap_measure(heap).stitch_count > 0);
+        assert_int_equal(maps_in_step(seed), 0);
+    }
+}
+
 #define CASE(name) cmocka_unit_test_setup_teardown(name, open_heap, close_heap)
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         CASE(scattered_pages_make_one_block_without_a_wait_and_again_without_a_call),
+        CASE(a_longer_block_maps_only_what_an_idle_view_lacks),
         CASE(it_keeps_to_the_budget_and_to_the_card),
         CASE(a_card_that_gives_less_than_it_said_is_made_up_for_by_a_view),
         CASE(a_stream_waits_only_for_the_one_whose_pages_it_gets),
@@ -281,6 +319,7 @@ int main(void) {
         CASE(it_makes_do_with_fewer_addresses),
         CASE(a_failure_of_any_one_call_leaks_nothing_and_allows_no_race),
         CASE(random_blocks_on_several_streams_never_race_or_exceed_the_budget),
+        CASE(repeated_steps_that_free_their_blocks_stop_mapping),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-enum { SIZE = 4, CHUNKS = 12, SLOTS = 60 };
+enum { SIZE = 4, CHUNKS = 20, SLOTS = 100 };
 
 static off_pages pages;
 static int32_t stitched[CHUNKS];
@@ -32,13 +32,12 @@ static void lay_out(const char *layout) {
 
 /* Returns the first page of the block. */
 static int32_t make_view(void) {
-    int32_t slot = off_pages_find_slots(&pages, stitch.count);
-    for (int32_t i = 0; i < stitch.count && slot != OFF_NO_CHUNK; i++) {
+    if (!off_pages_find_slots(&pages, &stitch))
+        return OFF_NO_PAGE;
+    for (int32_t i = 0; i < stitch.count; i++)
         if (!pages.chunks[stitched[i]].present)
             off_pages_set_present(&pages, stitched[i], true);
-        off_pages_show(&pages, slot + i, stitched[i]);
-    }
-    return slot == OFF_NO_CHUNK ? OFF_NO_PAGE : slot * SIZE + stitch.skipped_pages;
+    return off_pages_show(&pages, &stitch);
 }
 
 static void a_block_takes_the_smallest_hole_that_fits(void **state) {
@@ -48,6 +47,16 @@ static void a_block_takes_the_smallest_hole_that_fits(void **state) {
     assert_int_equal(off_pages_find_hole(&pages, 3), 0);
     assert_int_equal(off_pages_find_hole(&pages, 4), 6);
     assert_int_equal(off_pages_find_hole(&pages, 5), OFF_NO_PAGE);
+}
+
+static void a_hole_may_span_words_and_reach_the_last_page(void **state) {
+    (void)state;
+    lay_out("");
+    for (int32_t chunk = 0; chunk < CHUNKS; chunk++) {
+        off_pages_set_present(&pages, chunk, true);
+        assert_int_equal(off_pages_find_hole(&pages, (chunk + 1) * SIZE), 0);
+        assert_int_equal(off_pages_find_hole(&pages, (chunk + 1) * SIZE + 1), OFF_NO_PAGE);
+    }
 }
 
 static void a_block_leaves_whole_chunks_whole(void **state) {
@@ -108,9 +117,41 @@ static void no_block_runs_from_one_view_into_the_next(void **state) {
     assert_int_equal(off_pages_find_in_views(&pages, 9), OFF_NO_PAGE);
 }
 
+static void a_view_is_extended_from_the_free_chunks_at_its_end(void **state) {
+    (void)state;
+    lay_out(".... #### .... #### .... #### ....");
+    assert_true(off_pages_stitch(&pages, 12, 0, &stitch));
+    int32_t first = make_view();
+    off_pages_take(&pages, 4 * SIZE, 1);
+    assert_false(off_pages_extend(&pages, 13, &stitch));
+    assert_true(off_pages_extend(&pages, 12, &stitch));
+    assert_int_equal(stitch.count, 2);
+    assert_memory_equal(stitched, ((int32_t[]){6, 0}), 2 * sizeof *stitched);
+    assert_int_equal(off_pages_show(&pages, &stitch), first + 2 * SIZE);
+
+    off_pages_give(&pages, 4 * SIZE); /* The view is now 6 4 2 6 0. */
+    assert_int_equal(off_pages_find_in_views(&pages, 12), first);
+    assert_int_equal(off_pages_find_in_views(&pages, 13), OFF_NO_PAGE);
+}
+
+static void a_view_has_room_to_grow_as_long_as_the_longest(void **state) {
+    (void)state;
+    lay_out(".... #### .... #### .... #### ....");
+    int32_t firsts[3], counts[] = {16, 8, 4};
+    for (int i = 0; i < 3; i++) {
+        assert_true(off_pages_stitch(&pages, counts[i], 0, &stitch));
+        firsts[i] = make_view();
+    }
+    off_pages_take(&pages, 0, 1);
+    assert_true(off_pages_extend(&pages, 12, &stitch));
+    assert_int_equal(stitch.count, 1);
+    assert_int_equal(off_pages_show(&pages, &stitch), firsts[1]);
+    assert_int_equal(off_pages_find_in_views(&pages, 13), OFF_NO_PAGE);
+}
+
 static int32_t place(int32_t count, int32_t new_chunks) {
-    int32_t first = off_pages_find_hole(&pages, count);
-    if (first != OFF_NO_PAGE || (first = off_pages_find_in_views(&pages, count)) != OFF_NO_PAGE)
+    int32_t first = off_pages_find_mapped(&pages, count);
+    if (first != OFF_NO_PAGE)
         return first;
     if ((first = off_pages_find_growth(&pages, count, new_chunks)) != OFF_NO_PAGE) {
         for (int32_t chunk = first / SIZE; chunk * SIZE < first + count; chunk++)
@@ -118,6 +159,8 @@ static int32_t place(int32_t count, int32_t new_chunks) {
                 off_pages_set_present(&pages, chunk, true);
         return first;
     }
+    if (off_pages_extend(&pages, count, &stitch))
+        return off_pages_show(&pages, &stitch);
     bool fits = count <= off_pages_capacity(&pages) + new_chunks * SIZE;
     assert_int_equal(off_pages_stitch(&pages, count, new_chunks, &stitch), fits);
     return fits ? make_view() : OFF_NO_PAGE;
@@ -126,7 +169,7 @@ static int32_t place(int32_t count, int32_t new_chunks) {
 static void trim(void) {
     for (int32_t slot = CHUNKS; slot < SLOTS; slot++)
         if (!pages.slots[slot].blocks)
-            off_pages_show(&pages, slot, OFF_NO_CHUNK);
+            off_pages_hide(&pages, slot);
     for (int32_t chunk = 0; chunk < CHUNKS; chunk++)
         if (off_pages_chunk_is_free(&pages, chunk))
             off_pages_set_present(&pages, chunk, false);
@@ -146,7 +189,7 @@ static void random_blocks_never_share_a_page_or_exceed_the_budget(void **state) 
     int in_views = 0;
     for (unsigned seed = 0; seed < 200; seed++) {
         unsigned random = seed;
-        int32_t budget = 4 + rand_r(&random) % (CHUNKS - 3), firsts[10], counts[10] = {0};
+        int32_t budget = 4 + rand_r(&random) % 9, firsts[10], counts[10] = {0};
         bool used[CHUNKS * SIZE] = {false};
         lay_out("");
         for (int round = 0; round < 300; round++) {
@@ -165,7 +208,7 @@ static void random_blocks_never_share_a_page_or_exceed_the_budget(void **state) 
                 trim();
             assert_in_range(pages.present_count, 0, budget);
             for (int32_t page = 0; page < CHUNKS * SIZE; page++)
-                assert_int_equal(pages.is_free[page], pages.chunks[page / SIZE].present && !used[page]);
+                assert_int_equal(off_pages_is_free(&pages, page), pages.chunks[page / SIZE].present && !used[page]);
         }
     }
     assert_true(in_views > 1000);
@@ -176,12 +219,15 @@ static void random_blocks_never_share_a_page_or_exceed_the_budget(void **state) 
 int main(void) {
     const struct CMUnitTest tests[] = {
         CASE(a_block_takes_the_smallest_hole_that_fits),
+        CASE(a_hole_may_span_words_and_reach_the_last_page),
         CASE(a_block_leaves_whole_chunks_whole),
         CASE(growth_continues_a_free_end_and_fills_gaps_first),
         CASE(a_view_has_the_free_chunks_between_the_two_best_ends),
         CASE(a_chunk_is_never_both_ends_of_a_view),
         CASE(a_view_serves_again_only_while_what_it_shows_is_free),
         CASE(no_block_runs_from_one_view_into_the_next),
+        CASE(a_view_is_extended_from_the_free_chunks_at_its_end),
+        CASE(a_view_has_room_to_grow_as_long_as_the_longest),
         CASE(random_blocks_never_share_a_page_or_exceed_the_budget),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
