@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("harness")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", metavar="N[-M]", help="the scripts that tests/generated tries, instead of its few")
+    parser.addoption("--seeds", metavar="N[-M]", help="the random scripts and programs to try, instead of the usual few")
     parser.addoption(
         "--share",
         metavar="K/N",

@@ -8,9 +8,10 @@
 
 #include <string.h>
 
-#define PROBES 96
 #define LEAST_PROBES 4
 #define MOST_SPANS 3000
+/* A solve has converged if its error is at most this share of the step. */
+#define MOST_ERROR 1e-3
 
 /* A probe's rows for one tier. A link's two rows bound each direction's time, with the other's weighted in. */
 enum {
@@ -84,9 +85,12 @@ static void choose_units(program *p) {
         bytes += (double)b->size_bytes;
         extra_s += b->recipe.compute_s * off_rounds_at(problem, b->born);
     }
-    for (const off_gap *gap = problem->gaps; gap < problem->gaps + problem->gap_count; gap++)
+    for (const off_gap *gap = problem->gaps; gap < problem->gaps + problem->gap_count; gap++) {
+        int64_t times = off_max(off_rounds_at(problem, gap->first),
+                                off_rounds_at(problem, off_wrap(gap->first + gap->length, problem->tick_count)));
         for (int i = 0; i < p->tier_count * OFF_DIRECTIONS; i++)
-            extra_s += gap->times * off_copy_s(&profile->links[p->tiers[i / 2]], i % 2, off_gap_bytes(problem, gap));
+            extra_s += (double)times * off_copy_s(&profile->links[p->tiers[i / 2]], i % 2, off_gap_bytes(problem, gap));
+    }
     p->unit_s = (p->compute_s + extra_s / 1000 + 1e-9) / p->probes;
     p->unit_bytes = bytes / p->probes;
     p->all_bytes = p->probes;
@@ -377,8 +381,8 @@ static void read_shares(const program *p, float *shares) {
 }
 
 /* Fewer probes merge more gaps. */
-static bool coarsen_enough(program *p, const off_goal *obeyed, off_pool *pool) {
-    for (int32_t probes = PROBES;; probes /= 2) {
+static bool coarsen_enough(program *p, int32_t probes, const off_goal *obeyed, off_pool *pool) {
+    for (;; probes /= 2) {
         if (!off_coarsen(&p->coarse, p->problem, probes, obeyed, pool))
             return false;
         if (p->coarse.leading_spans <= MOST_SPANS || probes < 2 * LEAST_PROBES)
@@ -387,21 +391,39 @@ static bool coarsen_enough(program *p, const off_goal *obeyed, off_pool *pool) {
     }
 }
 
-offrt_status off_lower_bound(const off_problem *problem, int64_t limit_bytes, const off_goal *obeyed, double *bound_s,
-                             float *shares, offrt_error *err) {
+static offrt_status solve(const off_problem *problem, int64_t limit_bytes, int32_t probes, const off_goal *obeyed,
+                          off_bound *out, float *shares, offrt_error *err) {
     program p = {.problem = problem};
     off_pool pool = {0};
-    double delay = 0;
-    offrt_status status = coarsen_enough(&p, obeyed, &pool) ? OFFRT_OK : off_no_memory(err);
+    off_lp_result delay;
+    offrt_status status = coarsen_enough(&p, probes, obeyed, &pool) ? OFFRT_OK : off_no_memory(err);
     if (!status) {
         build(&p, limit_bytes);
         status = off_lp_solve(&p.lp, p.probes * (p.probes == problem->tick_count ? 1e-8 : 1e-4), &delay, err);
     }
     if (!status) {
-        *bound_s = p.compute_s + (delay > 0 ? smaller(delay, p.longest) * p.unit_s : 0);
+        out->step_s = p.compute_s + (delay.bound > 0 ? smaller(delay.bound, p.longest) * p.unit_s : 0);
+        out->converged = delay.error * p.unit_s <= MOST_ERROR * (out->step_s + p.unit_s);
         read_shares(&p, shares);
     }
     off_lp_free(&p.lp);
     off_pool_free(&pool);
+    return status;
+}
+
+/* The search's gaps are narrowed so that its plans are the same in every round. Other plans need not keep to them. */
+offrt_status off_lower_bound(const off_problem *problem, int64_t limit_bytes, int32_t probes, const off_goal *obeyed,
+                             off_bound *out, float *shares, offrt_error *err) {
+    if (obeyed || !problem->repeats.count)
+        return solve(problem, limit_bytes, probes, obeyed, out, shares, err);
+    off_profile once = *problem->profile;
+    off_problem untied;
+    once.step.cycles.count = 0;
+    offrt_status status =
+        off_problem_init(&untied, &once, (off_repeat){0}, problem->capacity_bytes[OFF_TIER_HOST], err);
+    untied.repeats = problem->repeats;
+    if (!status)
+        status = solve(&untied, limit_bytes, probes, NULL, out, shares, err);
+    off_problem_free(&untied);
     return status;
 }

@@ -5,10 +5,16 @@
 
 #include "planner/model/problem.h"
 
-/* With `obeyed` it keeps to what the policy has said; otherwise the bound holds whatever the policy. `shares` gets, for
- * each buffer, how much of it is recomputed. Counts only the device's compute and the links, so the plain step is a
- * bound too, and may be higher. */
-offrt_status off_lower_bound(const off_problem *problem, int64_t limit_bytes, const off_goal *obeyed, double *bound_s,
-                             float *shares, offrt_error *err);
+#define OFF_PROBES 96
+
+typedef struct off_bound {
+    double step_s;  /* counts only the device's compute and the links, so the plain step may be higher */
+    bool converged; /* otherwise it holds too, but may be well below the program's optimum */
+} off_bound;
+
+/* Looks at memory in about `probes` intervals. With `obeyed` it keeps to what the policy has said; otherwise the bound
+ * holds whatever the policy. `shares` gets, for each buffer, how much of it is recomputed. */
+offrt_status off_lower_bound(const off_problem *problem, int64_t limit_bytes, int32_t probes, const off_goal *obeyed,
+                             off_bound *out, float *shares, offrt_error *err);
 
 #endif

@@ -136,21 +136,21 @@ static void set_choices(const off_problem *problem, int32_t g, const off_goal *o
     span->must_go = rule == OFF_GO || rule == OFF_REDO;
 }
 
-/* The rounds of the repeat would disagree on how much of such a gap's store comes before it. */
-static bool starts_a_round(const off_problem *problem, const off_gap *gap) {
-    return gap->twin >= 0 && off_store_times(gap) > 1 &&
-           off_repeat_at(&problem->repeats, gap->first) != off_repeat_at(&problem->repeats, gap->first - 1);
-}
+/* A part of a gap, between two offsets. */
+typedef struct part {
+    int32_t from, to;
+    bool stored_for_free, fetched;
+} part;
 
-static void add_span(off_coarse *c, int32_t g, const off_goal *obeyed) {
+static void add_span(off_coarse *c, int32_t g, part p, const off_goal *obeyed) {
     const off_problem *problem = c->problem;
     const off_gap *gap = &problem->gaps[g];
-    int32_t first = probe_after(c, gap->first);
+    int32_t first = probe_after(c, gap->first + p.from);
     off_span span = {.first = off_wrap(first, c->probe_count),
-                     .count = probe_after(c, gap->first + gap->length) - first,
-                     .stored = gap->version >= 0 && !starts_a_round(problem, gap),
-                     .fetched = gap->fetched};
-    span.home_count = starts_a_round(problem, gap) ? 0 : span.count;
+                     .count = probe_after(c, gap->first + p.to) - first,
+                     .stored = gap->version >= 0 && !p.stored_for_free,
+                     .fetched = p.fetched};
+    span.home_count = p.stored_for_free ? 0 : span.count;
     set_choices(problem, g, obeyed, &span);
     if (!span.count || (!span.tiers && !span.redo_rank))
         return;
@@ -166,6 +166,45 @@ static void add_span(off_coarse *c, int32_t g, const off_goal *obeyed) {
     }
     c->span_gaps[c->span_count] = g;
     c->spans[c->span_count++] = span;
+}
+
+/* How many times a repeat starts or ends between the write and the gap. */
+static int borders_since_write(const off_problem *problem, const off_gap *gap) {
+    int count = 0;
+    for (const off_repeat *r = problem->repeats.items; r < problem->repeats.items + problem->repeats.count; r++)
+        count += (off_wrap(gap->first - r->first, problem->tick_count) < -gap->store_from) +
+                 (off_wrap(gap->first - r->end, problem->tick_count) < -gap->store_from);
+    return count;
+}
+
+/* A copy at a gap's end within a repeat is made in every round, which a plan avoids by using only the part of the gap
+ * outside it. So the gap is cut at the repeat's border, and only its last part needs a fetch. A store in flight at a
+ * border shares its time among the rounds through the queue of such a part. Where there is none, it is not counted. */
+static void add_spans(off_coarse *c, int32_t b, const off_goal *obeyed) {
+    const off_problem *problem = c->problem;
+    for (int32_t g = problem->first_gap[b], cuts = 0; g < problem->first_gap[b + 1]; g++) {
+        const off_gap *gap = &problem->gaps[g];
+        int32_t end = off_wrap(gap->first + gap->length, problem->tick_count);
+        const off_repeat *left = off_repeat_at(&problem->repeats, gap->first),
+                         *entered = off_repeat_at(&problem->repeats, end);
+        cuts = g > 0 && gap[-1].version == gap->version ? cuts : 0;
+        part p = {.stored_for_free = borders_since_write(problem, gap) > cuts};
+        if (left && gap->version >= 0 && left->end - gap->first < gap->length) {
+            p.to = left->end - gap->first;
+            add_span(c, g, p, obeyed);
+            p.from = p.to;
+            cuts++;
+        }
+        if (entered && end - entered->first < gap->length) {
+            p.to = gap->length - (end - entered->first);
+            add_span(c, g, p, obeyed);
+            p.from = p.to;
+            cuts++;
+        }
+        p.to = gap->length;
+        p.fetched = gap->fetched;
+        add_span(c, g, p, obeyed);
+    }
 }
 
 static double hash_of(const off_coarse *c, const off_item *item) {
@@ -207,14 +246,15 @@ bool off_coarsen(off_coarse *coarse, const off_problem *problem, int32_t probe_c
     off_coarse *c = coarse;
     off_ranked *order;
     int64_t *floor_bytes;
+    int32_t most_spans = problem->gap_count * (problem->repeats.count ? 3 : 1);
     *c = (off_coarse){.problem = problem};
     OFF_TAKE(pool, c->probes, problem->tick_count);
     OFF_TAKE(pool, c->probe_after, problem->tick_count);
     OFF_TAKE(pool, c->early_recipes, problem->tick_count);
-    OFF_TAKE(pool, c->spans, problem->gap_count);
-    OFF_TAKE(pool, c->span_gaps, problem->gap_count);
-    OFF_TAKE(pool, c->items, problem->gap_count);
-    OFF_TAKE(pool, order, problem->gap_count);
+    OFF_TAKE(pool, c->spans, most_spans);
+    OFF_TAKE(pool, c->span_gaps, most_spans);
+    OFF_TAKE(pool, c->items, most_spans);
+    OFF_TAKE(pool, order, most_spans);
     if (!OFF_TAKE(pool, floor_bytes, problem->tick_count) || pool->failed)
         return false;
     find_floor(problem, floor_bytes);
@@ -224,8 +264,7 @@ bool off_coarsen(off_coarse *coarse, const off_problem *problem, int32_t probe_c
     charge_fullest(c, floor_bytes);
     for (int32_t b = 0; b < problem->profile->step.buffer_count; b++) {
         int32_t first = c->span_count;
-        for (int32_t g = problem->first_gap[b]; g < problem->first_gap[b + 1]; g++)
-            add_span(c, g, obeyed);
+        add_spans(c, b, obeyed);
         /* Only an activation's home is given up. Several spans would each count the same one. */
         if (c->span_count == first + 1 && problem->profile->step.buffers[b].kind != OFFRT_ACTIVATION)
             c->spans[first].home_count = c->probe_count;

@@ -5,7 +5,7 @@
 
 #include "planner/model/problem.h"
 
-/* A gap that covers at least one probe. Has no padding, so that spans can be compared as bytes. */
+/* A gap, or a part of one, that covers some probe. Has no padding, so that spans can be compared as bytes. */
 typedef struct off_span {
     int32_t first, count; /* the probes that it covers, which may wrap */
     int32_t early_count; /* how many before those its store may overlap, back to the write or the version's last span */

@@ -51,7 +51,7 @@ typedef struct solver {
     double *row_error, *column_error; /* b - A x, and c - A' y - z */
     double *weights;                  /* x / z */
     double *aims;                     /* the wanted change in x z, over z */
-    double cost, bound, infeasibility;
+    double cost, bound, infeasibility, error;
 } solver;
 
 static double price_of(const off_lp *lp, int32_t j, const double *y) {
@@ -153,13 +153,18 @@ static void converge(solver *s, double tolerance) {
             return;
         for (int32_t j = 0; j < s->columns; j++)
             s->lp->columns.items[j].x = s->at.x[j];
-        if (s->cost - s->bound + s->infeasibility < tolerance || mean_product(s, 0, 0) * s->columns < tolerance / 100)
+        s->error = fabs(s->cost - s->bound) + s->infeasibility;
+        if (s->error < tolerance || mean_product(s, 0, 0) * s->columns < tolerance / 100)
             return;
     }
 }
 
-offrt_status off_lp_solve(off_lp *lp, double tolerance, double *bound, offrt_error *err) {
-    solver s = {.lp = lp, .rows = (int32_t)lp->rows.count, .columns = (int32_t)lp->columns.count, .bound = -INFINITY};
+offrt_status off_lp_solve(off_lp *lp, double tolerance, off_lp_result *out, offrt_error *err) {
+    solver s = {.lp = lp,
+                .rows = (int32_t)lp->rows.count,
+                .columns = (int32_t)lp->columns.count,
+                .bound = -INFINITY,
+                .error = INFINITY};
     off_pool pool = {0};
     double **by_row[] = {&s.at.y, &s.step.y, &s.row_error};
     double **by_column[] = {&s.at.x, &s.at.z, &s.step.x, &s.step.z, &s.column_error, &s.weights, &s.aims};
@@ -170,7 +175,7 @@ offrt_status off_lp_solve(off_lp *lp, double tolerance, double *bound, offrt_err
     bool ready = !lp->failed && off_normal_init(&s.normal, lp, &pool);
     if (ready)
         converge(&s, tolerance);
-    *bound = s.bound;
+    *out = (off_lp_result){s.bound, s.error};
     off_pool_free(&pool);
     return ready ? OFFRT_OK : off_no_memory(err);
 }

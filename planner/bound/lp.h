@@ -32,9 +32,13 @@ int32_t off_lp_add_column(off_lp *lp, double cost, double most);
 /* Adds to the latest column's coefficient in a row. */
 void off_lp_put(off_lp *lp, int32_t row, double value);
 
-/* Fills in each column's `x`. No solution costs less than *bound, however well the solver has converged; it stops once
- * its solution is within `tolerance` of that. */
-offrt_status off_lp_solve(off_lp *lp, double tolerance, double *bound, offrt_error *err);
+typedef struct off_lp_result {
+    double bound; /* no solution costs less, however well the solver has converged */
+    double error; /* how far the solver's own solution is from that, plus how far it misses the rows */
+} off_lp_result;
+
+/* Fills in each column's `x`. Stops once the error is below `tolerance`, or when it can get no further. */
+offrt_status off_lp_solve(off_lp *lp, double tolerance, off_lp_result *out, offrt_error *err);
 
 void off_lp_free(off_lp *lp);
 

@@ -1,6 +1,5 @@
 #include "planner/search/solve.h"
 
-#include "planner/bound/bound.h"
 #include "planner/search/explore.h"
 
 static off_timing play_in_full(off_solver *s) {
@@ -50,7 +49,8 @@ static offrt_status relax(off_solver *s, offrt_error *err) {
     if (unruled && s->bound_limit_bytes == s->goal.limit_bytes)
         return OFFRT_OK;
     s->bound_limit_bytes = unruled ? s->goal.limit_bytes : -1;
-    return off_lower_bound(s->problem, s->goal.limit_bytes, unruled ? NULL : &s->goal, &s->bound_s, s->shares, err);
+    return off_lower_bound(s->problem, s->goal.limit_bytes, OFF_PROBES, unruled ? NULL : &s->goal, &s->bound, s->shares,
+                           err);
 }
 
 offrt_status off_solve(off_solver *solver, off_goal goal, offrt_error *err) {
@@ -71,12 +71,17 @@ offrt_status off_solve(off_solver *solver, off_goal goal, offrt_error *err) {
 
 offrt_status off_solver_bound(off_solver *solver, off_plan *figures, offrt_error *err) {
     off_solver *s = solver;
-    if (figures->predicted_step_s <= figures->plain_step_s)
-        s->bound_s = 0;
-    else if (s->bound_limit_bytes != figures->limit_bytes)
-        OFF_TRY(off_lower_bound(s->problem, figures->limit_bytes, NULL, &s->bound_s, s->shares, err));
-    s->bound_limit_bytes = -1;
-    figures->lower_bound_s = s->bound_s > figures->plain_step_s ? s->bound_s : figures->plain_step_s;
+    figures->lower_bound_s = s->plain_step_s;
+    if (figures->predicted_step_s <= s->plain_step_s)
+        return OFFRT_OK;
+    if (s->bound_limit_bytes != figures->limit_bytes)
+        OFF_TRY(off_lower_bound(s->problem, figures->limit_bytes, OFF_PROBES, NULL, &s->bound, s->shares, err));
+    s->bound_limit_bytes = figures->limit_bytes;
+    if (s->bound.step_s > s->plain_step_s)
+        figures->lower_bound_s = s->bound.step_s;
+    if (!s->bound.converged)
+        off_note(s->listener, "the lower bound's linear program did not converge; the plan is valid and the bound "
+                              "holds, but it may be far below the best plan");
     return OFFRT_OK;
 }
 

@@ -2,6 +2,7 @@
 #ifndef OFF_SOLVE_H
 #define OFF_SOLVE_H
 
+#include "planner/bound/bound.h"
 #include "planner/model/listener.h"
 #include "planner/search/attempt.h"
 
@@ -13,7 +14,7 @@ typedef struct off_solver {
     off_goal goal; /* of the latest call */
     /* The linear program's latest solution. */
     float *shares;
-    double bound_s;
+    off_bound bound;
     int64_t bound_limit_bytes; /* the limit at which that bounds all plans, whatever their policy; or -1 */
     off_simulator *simulator;
     off_script script;

@@ -8,5 +8,9 @@ foreach(name test_plan_file test_plan_check test_simulate test_generate test_pol
 endforeach()
 target_link_libraries(test_sandbox PRIVATE off::lua)
 
+add_executable(print_programs print_programs.c)
+target_link_libraries(print_programs PRIVATE off_test_profiles)
+target_link_options(print_programs PRIVATE LINKER:--wrap=off_lp_solve)
+
 add_executable(bench_planner ${PROJECT_SOURCE_DIR}/bench/planner.c)
 target_link_libraries(bench_planner PRIVATE off_test_profiles)
