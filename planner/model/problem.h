@@ -46,7 +46,8 @@ typedef struct off_problem {
     off_repeat accumulation;
     off_repeats repeats; /* that, or the step's cycles */
     int32_t tick_count;
-    off_gap *gaps; /* by buffer */
+    bool recomputes; /* some of its intervals are recipes */
+    off_gap *gaps;   /* by buffer */
     int32_t gap_count, version_count;
     int32_t *first_gap;              /* buffer b's gaps run from first_gap[b] up to first_gap[b + 1] */
     int32_t *recipe_gaps;            /* for each buffer, the gap that its recipe serves, or -1 */

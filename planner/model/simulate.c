@@ -29,8 +29,8 @@ struct off_simulator {
     bool *in_flight;  /* for each buffer */
     double *landed_s; /* for each buffer, when its latest copy ended */
     double device_s, host_s, lap_start_s;
-    double stall_s;
-    double stolen_s; /* what copies have taken from compute and it has yet to make up */
+    double stall_s, busy_s; /* in this lap; the second is the host's */
+    double stolen_s;        /* what copies have taken from compute and it has yet to make up */
     off_timeline timeline;
     off_observer observer;
     void *context;
@@ -144,6 +144,7 @@ static void finish_copy(off_simulator *s, int32_t b) {
 
 static void spend_host(off_simulator *s, double seconds) {
     s->host_s += seconds;
+    s->busy_s += seconds;
     if (seconds > 0 && s->host_s > s->device_s)
         pass_time(s, s->host_s - s->device_s);
 }
@@ -152,6 +153,7 @@ static void compute(off_simulator *s, const off_interval *interval) {
     if (interval->syncs)
         s->host_s = s->device_s;
     s->host_s += interval->host_s + s->tick_host_s;
+    s->busy_s += interval->host_s + s->tick_host_s;
     double seconds = interval->compute_s + s->stolen_s;
     s->stolen_s = pass_time(s, seconds);
     if (s->stolen_s > 0) /* Making up for lost time loses a little more, which the next interval makes up for. */
@@ -209,16 +211,20 @@ static void run_ticks(off_simulator *s, int32_t first, int32_t end) {
     }
 }
 
-/* Returns what the rounds that are not played would add. */
+static off_timing plus(off_timing sum, double times, off_timing more) {
+    return (off_timing){sum.step_s + times * more.step_s, sum.stall_s + times * more.stall_s,
+                        sum.host_s + times * more.host_s};
+}
+
+/* Returns the last round that is played. */
 static off_timing run_repeat(off_simulator *s, off_repeat repeat, int32_t rounds) {
     off_timing round = {0};
-    rounds = (int32_t)off_min(rounds, repeat.count);
     for (int32_t r = 0; r < rounds; r++) {
-        off_timing before = {s->device_s, s->stall_s};
+        off_timing before = {s->device_s, s->stall_s, s->busy_s};
         run_ticks(s, repeat.first, repeat.end);
-        round = (off_timing){s->device_s - before.step_s, s->stall_s - before.stall_s};
+        round = plus((off_timing){s->device_s, s->stall_s, s->busy_s}, -1, before);
     }
-    return (off_timing){(repeat.count - rounds) * round.step_s, (repeat.count - rounds) * round.stall_s};
+    return round;
 }
 
 static off_timing run_lap(off_simulator *s, int32_t rounds) {
@@ -227,16 +233,16 @@ static off_timing run_lap(off_simulator *s, int32_t rounds) {
     /* The driver's queue is finite, so the host is never more than a step ahead. */
     s->host_s = s->host_s > s->lap_start_s ? s->host_s : s->lap_start_s;
     s->lap_start_s = s->device_s;
-    s->stall_s = 0;
+    s->stall_s = s->busy_s = 0;
     int32_t done = 0;
     for (int32_t r = 0; r < repeats->count; done = repeats->items[r++].end) {
         run_ticks(s, done, repeats->items[r].first);
-        off_timing more = run_repeat(s, repeats->items[r], rounds);
-        unplayed = (off_timing){unplayed.step_s + more.step_s, unplayed.stall_s + more.stall_s};
+        int32_t played = (int32_t)off_min(rounds, repeats->items[r].count);
+        unplayed = plus(unplayed, repeats->items[r].count - played, run_repeat(s, repeats->items[r], played));
     }
     run_ticks(s, done, s->problem->tick_count);
     s->timeline.period_s = s->device_s - s->lap_start_s;
-    return (off_timing){s->timeline.period_s + unplayed.step_s, s->stall_s + unplayed.stall_s};
+    return plus(unplayed, 1, (off_timing){s->timeline.period_s, s->stall_s, s->busy_s});
 }
 
 static void reset(off_simulator *s) {
@@ -250,23 +256,29 @@ static void reset(off_simulator *s) {
     s->device_s = s->host_s = s->lap_start_s = s->stolen_s = 0;
 }
 
+/* A plan that does nothing costs the host nothing. */
+static void set_host_costs(off_simulator *s) {
+    int32_t actions = s->script->first_action[s->problem->tick_count];
+    bool recomputes = s->problem->recomputes;
+    for (int32_t a = 0; a < actions && !recomputes; a++)
+        recomputes = s->script->actions[a].kind == OFF_RECOMPUTE;
+    double charged = off_host_cost_s(&s->problem->profile->step, actions || recomputes);
+    s->tick_host_s = charged * (OFF_TICK_HOST_S + (recomputes ? OFF_TAPE_HOST_S : 0));
+    s->action_host_s = charged * OFF_ACTION_HOST_S;
+    s->map_s_per_byte = charged * OFF_MAP_S_PER_GIB / OFF_GIB;
+}
+
 off_timing off_simulate(off_simulator *simulator, const off_script *script, off_conditions conditions) {
     simulator->script = script;
     simulator->slowdown = conditions.slowdown;
-    const off_problem *problem = simulator->problem;
-    double charged = script->first_action[problem->tick_count] ? off_host_cost_s(&problem->profile->step, 1) : 0;
-    simulator->tick_host_s = charged * OFF_TICK_HOST_S;
-    simulator->action_host_s = charged * OFF_ACTION_HOST_S;
-    simulator->map_s_per_byte = charged * OFF_MAP_S_PER_GIB / OFF_GIB;
+    set_host_costs(simulator);
     reset(simulator);
-    off_timing mean = {0};
+    off_timing sum = {0};
     int warm_laps = conditions.laps / 2, timed_laps = conditions.laps - warm_laps;
     for (int lap = 0; lap < conditions.laps; lap++) {
         off_timing timing = run_lap(simulator, conditions.rounds);
-        if (lap >= warm_laps) {
-            mean.step_s += timing.step_s / timed_laps;
-            mean.stall_s += timing.stall_s / timed_laps;
-        }
+        if (lap >= warm_laps)
+            sum = plus(sum, 1, timing);
     }
-    return mean;
+    return (off_timing){sum.step_s / timed_laps, sum.stall_s / timed_laps, sum.host_s / timed_laps};
 }

@@ -20,6 +20,7 @@ typedef struct off_conditions {
 
 typedef struct off_timing {
     double step_s, stall_s;
+    double host_s; /* for which the host is busy */
 } off_timing;
 
 /* When things happened in the latest lap, counted from its start. Meaningful with one round of the repeat. */

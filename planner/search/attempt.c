@@ -13,8 +13,7 @@ offrt_status off_attempt_open(const off_problem *problem, const bool *chosen, in
     if (!a)
         return off_no_memory(err);
     OFF_TRY(off_variant_init(&a->variant, problem, chosen, err));
-    off_search_init(&a->search, &a->variant.problem, a->variant.problem.tick_count > problem->tick_count,
-                    &a->variant.pool);
+    off_search_init(&a->search, &a->variant.problem, &a->variant.pool);
     if (!OFF_TAKE(&a->variant.pool, a->chosen, buffers) || a->variant.pool.failed)
         return off_no_memory(err);
     memcpy(a->chosen, chosen, (size_t)buffers * sizeof *chosen);

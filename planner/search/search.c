@@ -45,19 +45,11 @@ static double typical_bytes(const off_problem *problem) {
     return squares / sum;
 }
 
-static double host_s_of(const off_problem *problem, bool recomputes) {
-    double host_s = 0, tick_s = OFF_TICK_HOST_S + (recomputes ? OFF_TAPE_HOST_S : 0);
-    for (int32_t t = 0; t < problem->tick_count; t++)
-        host_s += (problem->profile->intervals[t].host_s + tick_s) * off_rounds_at(problem, t);
-    return off_host_cost_s(&problem->profile->step, host_s);
-}
-
-void off_search_init(off_search *search, const off_problem *problem, bool recomputes, off_pool *pool) {
+void off_search_init(off_search *search, const off_problem *problem, off_pool *pool) {
     *search = (off_search){.problem = problem,
                            .selector = off_selector_new(problem, pool),
                            .best_score = INFINITY,
                            .best_step_s = INFINITY,
-                           .host_s = host_s_of(problem, recomputes),
                            .typical_bytes = typical_bytes(problem)};
     off_scheduler_init(&search->scheduler, problem, pool);
     off_moves_init(&search->best, problem, pool);
@@ -106,22 +98,14 @@ offrt_status off_search_least(off_search *search, bool open_may_go, int64_t *lea
                     off_size(s->problem->capacity_bytes[OFF_TIER_DISK]).text);
 }
 
-static double actions_host_s(const off_search *s) {
-    const int32_t *first_action = s->scheduler.script.first_action;
-    const off_repeats *repeats = &s->problem->repeats;
-    int64_t count = first_action[s->problem->tick_count];
-    for (const off_repeat *r = repeats->items; r < repeats->items + repeats->count; r++)
-        count += (int64_t)(r->count - 1) * (first_action[r->end] - first_action[r->first]);
-    return off_host_cost_s(&s->problem->profile->step, (double)count * OFF_ACTION_HOST_S);
-}
-
 /* Schedules the trial's moves, and keeps them if they are the best so far. */
 static void judge(off_search *s, int64_t limit_bytes, off_manner manner) {
     off_promote(s->selector, &s->trial);
     off_schedule(&s->scheduler, &s->trial, limit_bytes, manner);
     s->effort += manner.stores_yield ? YIELDING_EFFORT - 1 : 0;
-    double step_s = off_play(&s->scheduler, &s->trial, (off_conditions){2, 2, 1}).step_s;
-    double burden_s = off_host_burden_s(step_s, s->host_s + actions_host_s(s));
+    off_timing timing = off_play(&s->scheduler, &s->trial, (off_conditions){2, 2, 1});
+    double step_s = timing.step_s,
+           burden_s = off_host_cost_s(&s->problem->profile->step, off_host_burden_s(step_s, timing.host_s));
     if (step_s + burden_s >= s->best_score)
         return;
     double slow_s =

@@ -17,7 +17,6 @@ typedef struct off_search {
     bool has_leanest;
     double best_score;                 /* infinite until a trial has met the limit */
     double best_step_s, best_burden_s; /* as off_host_burden_s */
-    double host_s;                     /* in a step, besides that for its actions */
     off_manner best_manner;
     int8_t *hints;
     double typical_bytes; /* the size of the buffer that an average idle byte belongs to */
@@ -25,7 +24,7 @@ typedef struct off_search {
     int64_t limit_bytes;  /* set it before the first trial */
 } off_search;
 
-void off_search_init(off_search *search, const off_problem *problem, bool recomputes, off_pool *pool);
+void off_search_init(off_search *search, const off_problem *problem, off_pool *pool);
 
 /* The peak with every gap gone that may go, whatever the tiers can hold. */
 int64_t off_search_ideal_peak(off_search *search);

@@ -60,6 +60,7 @@ static void lay_ticks(builder *b) {
         const off_recipe *recipe = &b->step->buffers[id].recipe;
         off_tick *tick = &v->profile.step.ticks[own];
         tick->unmanaged_bytes = off_max(0, tick->unmanaged_bytes - tick->growth_bytes) + recipe->scratch_bytes;
+        tick->growth_bytes = 0; /* The tick's temporaries are mapped once, in its own interval. */
         v->profile.intervals[own] =
             (off_interval){.compute_s = recipe->compute_s, .host_s = off_recipe_host_s(b->step, recipe)};
         v->recomputed[own] = id;
@@ -224,6 +225,7 @@ static offrt_status build(builder *b, off_pool *scratch, offrt_error *err) {
     OFF_TRY(off_problem_init(&v->problem, &v->profile, repeat, v->original->capacity_bytes[OFF_TIER_HOST], err));
     if (!OFF_TAKE(&v->pool, v->origins, v->problem.gap_count))
         return off_no_memory(err);
+    v->problem.recomputes = b->count > 0;
     inherit_rules(b);
     subtract_drops(b, steps);
     return OFFRT_OK;

@@ -2,6 +2,7 @@
 #include "planner/model/host_cost.h"
 #include "planner/model/simulate.h"
 #include "planner/search/booking.h"
+#include "planner/search/variant.h"
 #include "tests/planner/profiles.h"
 #include "tests/testing.h"
 
@@ -91,6 +92,38 @@ static void a_plan_costs_a_host_that_sets_the_pace_its_ticks_actions_and_mapping
     off_profile_free(&profile);
 }
 
+/* The search plays a variant, in which recipes are intervals. The plan is then predicted from its actions. */
+static void the_search_and_the_prediction_agree_on_a_recipes_host_time(void **state) {
+    (void)state;
+    off_profile profile = new_profile(OFF_DEVICE_CUDA);
+    for (int t = 0; t < 4; t++)
+        add_tick(&profile, t == 0 ? OFFRT_TICK_FORWARD : t < 3 ? OFFRT_TICK_SAVE : OFFRT_TICK_UNPACK, 0, 1);
+    profile.step.ticks[3].growth_bytes = profile.step.ticks[3].unmanaged_bytes = OFF_GIB;
+    add_buffer(&profile, OFFRT_ACTIVATION, "saved", OFF_GIB, 1);
+    add_use(&profile, 0, 1, 1, true);
+    add_use(&profile, 0, 3, 3, false);
+    add_recipe(&profile, 0, NULL, 0, 0.5);
+    finish_profile(&profile);
+    off_problem problem;
+    off_variant variant;
+    offrt_error err;
+    assert_ok(off_problem_init(&problem, &profile, (off_repeat){0}, 0, &err), err);
+    assert_ok(off_variant_init(&variant, &problem, (bool[]){true}, &err), err);
+    off_script empty = {(int8_t[]){OFF_NO_TIER}, NULL, (int32_t[7]){0}},
+               flat = {NULL, (off_action[2]){0}, (int32_t[6]){0}};
+    off_variant_flatten(&variant, &empty, &flat, (off_ranked[1]){0});
+    off_conditions conditions = {4, 1, 1};
+    off_timing searched = off_simulate(off_simulator_new(&variant.problem, &problem.pool), &empty, conditions);
+    off_timing predicted = off_simulate(off_simulator_new(&problem, &problem.pool), &flat, conditions);
+    double host_s = 6 * (OFF_TICK_HOST_S + OFF_TAPE_HOST_S) + OFF_DROP_HOST_S + OFF_MAP_S_PER_GIB;
+    assert_float_equal(predicted.host_s, host_s, 1e-8);
+    assert_float_equal(searched.host_s, host_s, 1e-8);
+    assert_seconds(searched.step_s, predicted.step_s);
+    off_variant_free(&variant);
+    off_problem_free(&problem);
+    off_profile_free(&profile);
+}
+
 static void compare_range(const off_curve *curve, const int64_t *values, int32_t start, int32_t length,
                           int64_t ceiling) {
     int64_t most = INT64_MIN;
@@ -152,6 +185,7 @@ int main(void) {
         cmocka_unit_test(duplex_rates_apply_only_while_both_directions_are_busy),
         cmocka_unit_test(copies_steal_from_compute_but_not_from_stalls),
         cmocka_unit_test(a_plan_costs_a_host_that_sets_the_pace_its_ticks_actions_and_mappings),
+        cmocka_unit_test(the_search_and_the_prediction_agree_on_a_recipes_host_time),
         cmocka_unit_test(only_the_disk_blocks_a_host_that_runs_ahead),
         cmocka_unit_test(curve_agrees_with_a_plain_array),
         cmocka_unit_test(bookings_fill_free_time_from_either_end),
