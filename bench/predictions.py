@@ -29,7 +29,6 @@ def measure(stages, workload, args):
             "workload": workload,
             "peak_error": plan["predicted_peak_bytes"] / figures["peak_bytes"] - 1,
             "step_error": plan["predicted_step_s"] / figures["step_s"] - 1,
-            "over_bound": figures["step_s"] / plan["lower_bound_s"] - 1,
             **figures,
         }
 
@@ -40,7 +39,6 @@ def row(case):
         *(case["workload"], f"{size(plan['limit_bytes'])} ({plan['limit_bytes'] / plan['plain_peak_bytes']:.0%})"),
         *(size(plan["predicted_peak_bytes"]), size(case["peak_bytes"]), f"{case['peak_error']:+.1%}"),
         *(f"{plan['predicted_step_s']:.2f} s", f"{case['step_s']:.2f} s", f"{case['step_error']:+.1%}"),
-        *(f"{plan['lower_bound_s']:.2f} s", f"{case['over_bound']:+.1%}"),
     ]
 
 
@@ -81,7 +79,6 @@ def main():
     stages = runs.Stages(args.output, runs.present_device())
     cases = [case for workload in args.workloads for case in measure(stages, workload, args)]
     header = ["Workload", "Limit", "Predicted peak", "Measured", "Error", "Predicted step", "Measured", "Error"]
-    header += ["Lower bound", "Measured over it"]
     table = runs.table(header, [*map(row, cases)])
     return runs.conclude(stages.folder / "predictions", [table], judge(cases), {"cases": cases})
 

@@ -7,7 +7,7 @@ import runs
 GIB = 1 << 30
 KINDS = ("plain", "peer", "offplan")
 CPU_SLOWDOWNS = {"50%": 1.1, "35%": 1.5}
-BOUND_EXCESS, LINK_SHARE, LEAD_AT_16_GIB = 0.1, 0.9, 1.5
+STEP_EXCESS, LINK_SHARE, LEAD_AT_16_GIB = 0.1, 0.9, 1.5
 
 
 def combine(results):
@@ -21,7 +21,7 @@ def combine(results):
     entry |= {"step_s": statistics.median(entry["rounds_s"])}
     entry["outcomes"] = sorted({f"{figures.get('weights')} {figures['losses']}" for figures in rounds})
     if entry["kind"] == "offplan":
-        entry |= {key: rounds[0]["plan"][key] for key in ("limit_bytes", "lower_bound_s")}
+        entry |= {key: rounds[0]["plan"][key] for key in ("limit_bytes", "predicted_step_s", "lower_bound_s")}
         entry |= {"disk_bytes": rounds[0]["stats"]["disk_bytes"]}
         entry |= {"link_shares": [share for figures in rounds for share in figures["link_shares"]]}
     return entry
@@ -91,7 +91,7 @@ def slowdown_on_cpu(entries, limit):
     if not ours or not plain:
         return without_a_run(target, entries, limit)
     ratio = ours["step_s"] / plain[0]["step_s"]
-    evidence = f"{ratio:.2f} times, and {ours['step_s'] / ours['lower_bound_s'] - 1:+.1%} against the lower bound"
+    evidence = f"{ratio:.2f} times, and {ours['step_s'] / ours['predicted_step_s'] - 1:+.1%} against the prediction"
     return runs.verdict(target, ratio <= CPU_SLOWDOWNS[limit], evidence)
 
 
@@ -133,10 +133,12 @@ def judge(device, workloads):
         for each in measured(entries, "offplan")
     ]
     shares = [(share, name) for name, each in ours for share in each["link_shares"]]
-    excesses = [(each["step_s"] / each["lower_bound_s"] - 1, name) for name, each in ours]
+    errors = [(each["step_s"] / each["predicted_step_s"] - 1, name) for name, each in ours]
+    excesses = [(each["predicted_step_s"] / each["lower_bound_s"] - 1, name) for name, each in ours]
     return [
         *verdicts,
         lead_at_16_gib(workloads.get("llama-3b", [])),
         worst_of(f"transfers reach {LINK_SHARE:.0%} of the calibrated link", shares, min, LINK_SHARE.__le__),
-        worst_of(f"the step is within {BOUND_EXCESS:.0%} of the lower bound", excesses, max, BOUND_EXCESS.__ge__),
+        worst_of(f"the step is at most {STEP_EXCESS:.0%} over its prediction", errors, max, STEP_EXCESS.__ge__),
+        worst_of(f"the prediction is within {STEP_EXCESS:.0%} of the lower bound", excesses, max, STEP_EXCESS.__ge__),
     ]

@@ -42,7 +42,8 @@ class MadeUp(runs.Stages):
     def train_planned(self, workload, steps, limit, *options):
         limit = 16 * GIB if limit == "16GiB" else limit
         step_s = 1.4 if options else 3.0
-        more = {"plan": {"limit_bytes": limit, "lower_bound_s": 1.3}, "plan_file": "", "stats": {"disk_bytes": 0}}
+        plan = {"limit_bytes": limit, "predicted_step_s": 1.4, "lower_bound_s": 1.3}
+        more = {"plan": plan, "plan_file": "", "stats": {"disk_bytes": 0}}
         return self.figures(limit, step_s) | more
 
 
@@ -80,7 +81,8 @@ def test_pieces_add_up_to_the_whole_contest_on_a_gpu(contest, tmp_path):
         "llama-3b: faster than fsdp2 at its own peak": "met",
         "llama-3b: 1.5 times as fast as the best peer that fits in 16 GiB": "met",
         "transfers reach 90% of the calibrated link": "not measured",
-        "the step is within 10% of the lower bound": "missed",
+        "the step is at most 10% over its prediction": "missed",
+        "the prediction is within 10% of the lower bound": "met",
     }
     picture = ElementTree.parse(tmp_path / "llama-3b.svg")
     assert "llama-3b on <A&B>" in [text.text for text in picture.iterfind("{*}text")]
