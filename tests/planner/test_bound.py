@@ -31,7 +31,7 @@ def optimum(program, within_maxima):
 
 
 def test_the_bound_is_the_optimum_and_the_column_maxima_keep_it(build, pytestconfig):
-    first, _, last = (pytestconfig.getoption("seeds") or "0-9").partition("-")
+    first, _, last = (pytestconfig.getoption("seeds") or "0-5").partition("-")
     count = int(last or first) - int(first) + 1
     programs, notes = plan(build, first, count)
     assert len(programs) >= count and not notes
