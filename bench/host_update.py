@@ -13,9 +13,7 @@ from itertools import count
 
 import torch
 from offplan import _native
-from offplan._features.host import kernels as _host_kernels
-from offplan._features.host import memory as _host_memory
-from offplan._features.host import updates as _host
+from offplan._features.host import kernels, memory, survey
 
 OPTIONS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 PAUSE_S = 0.05  # OpenMP's threads spin for a while after their work, which would be charged to the next in line.
@@ -26,12 +24,12 @@ TARGETS = {"float32": 1.0, "bfloat16": 1.25}
 class Contenders:
     def __init__(self, tensors, values):
         like = torch.empty(values)
-        self.masters = [_host_memory.zeros(like, torch.float32).normal_() for _ in range(tensors)]
+        self.masters = [memory.zeros(like, torch.float32).normal_() for _ in range(tensors)]
         for master in self.masters:
-            master.grad = _host_memory.to_host(master, torch.float32).mul_(0.01)
-        self.weights = [_host_memory.to_host(master, torch.bfloat16) for master in self.masters]
-        self.gradients = [_host_memory.to_host(master.grad, torch.bfloat16) for master in self.masters]
-        self.moments = [[_host_memory.zeros(like, torch.float32) for _ in range(2)] for _ in range(tensors)]
+            master.grad = memory.to_host(master, torch.float32).mul_(0.01)
+        self.weights = [memory.to_host(master, torch.bfloat16) for master in self.masters]
+        self.gradients = [memory.to_host(master.grad, torch.bfloat16) for master in self.masters]
+        self.moments = [[memory.zeros(like, torch.float32) for _ in range(2)] for _ in range(tensors)]
         self.fused, self.unfused = self.optimizer(fused=True), self.optimizer(fused=False)
         self.steps = count(1)
 
@@ -44,7 +42,7 @@ class Contenders:
     def kernel(self, weights, gradients, masters):
         rule = {"step": next(self.steps), "decoupled_weight_decay": True, **OPTIONS}
         for arrays in zip(weights, gradients, masters, self.moments, strict=True):
-            _host_kernels.run(_host_kernels.ADAM, *arrays, **rule)
+            kernels.run(kernels.ADAM, *arrays, **rule)
 
     def ours_float32(self):
         self.kernel(self.masters, [master.grad for master in self.masters], [None] * len(self.masters))
@@ -64,7 +62,7 @@ class Contenders:
 
     def on_copies(self):
         """What an optimizer without a kernel costs: copies of weights and gradients, its passes, and the copy back."""
-        copies = [(_host_memory.to_host(m, m.dtype), _host_memory.to_host(m.grad, m.dtype)) for m in self.masters]
+        copies = [(memory.to_host(m, m.dtype), memory.to_host(m.grad, m.dtype)) for m in self.masters]
         self.unfused.step()
         for master, (weights, _) in zip(self.masters, copies, strict=True):
             master.copy_(weights)
@@ -112,7 +110,7 @@ def main():
     print(f"\nThe kernel moves {values * TRAFFIC_BYTES / seconds['ours_float32'] / 1e9:.1f} GB/s; ", end="")
     print(f"a recording would calibrate it at {calibrated / 1e9:.1f}.")
     print(f"Unfused AdamW on copies takes {seconds['on_copies'] / seconds['ours_float32']:.1f} times as long; ", end="")
-    print(f"the planner assumes {_host.COPIES_SLOWDOWN}.")
+    print(f"the planner assumes {survey.COPIES_SLOWDOWN}.")
     return int(missed)
 
 

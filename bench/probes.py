@@ -16,15 +16,14 @@ import tempfile
 import time
 
 import torch
-from offplan import _native
-from offplan._memory import self_test as _self_test
-from offplan._memory.buffers import GRADIENT, Registry
-from offplan._memory.cpu import Cpu
-from offplan._memory.gpu import Gpu
-from offplan._session import launch as _launch
-from offplan._step.run import Session
-from offplan._torch import allocator as _private_allocator
-from offplan._torch import tensors as _private
+from offplan import _native, _torch
+from offplan._memory import opening
+from offplan._memory.buffers import GRADIENT
+from offplan._memory.registry import Registry
+from offplan._memory.self_test import run as run_self_test
+from offplan._session import launch
+from offplan._session.session import Session
+from offplan._torch import allocator
 from torch import nn
 from torch.nn import functional
 
@@ -69,8 +68,8 @@ def send_home(tensor):
     """Repoints a tensor at a mapped copy of itself."""
     storage = tensor.untyped_storage()
     host, address = pinned(tensor.device, storage.nbytes())
-    host.copy_(_private.view(storage))
-    _native.repoint(_private.key_of(storage), address, storage.nbytes())
+    host.copy_(_torch.view(storage))
+    _native.repoint(_torch.key_of(storage), address, storage.nbytes())
     return tensor
 
 
@@ -83,16 +82,17 @@ def allocated_so_far(device):
 
 
 def open_engine(device):
-    client = Gpu(device, None) if is_gpu(device) else Cpu(None)
+    opening.prepare()
+    client = opening.device_at(device, None)
     return client.open_engine(None, None, False, True), client
 
 
 def layout(device):
-    _private.probe()
+    _torch.probe()
     tensor, donor = torch.ones(MIB, device=device), torch.zeros(MIB, device=device)
-    alias, key, address = tensor[1:], _private.storage_key(tensor), tensor.data_ptr()
+    alias, key, address = tensor[1:], _torch.storage_key(tensor), tensor.data_ptr()
     expect(_native.peek(key) == (address, address, tensor.nbytes), f"a storage reads as {_native.peek(key)}")
-    _native.transplant(key, _private.storage_key(donor))
+    _native.transplant(key, _torch.storage_key(donor))
     expect(alias.sum() == 0 and alias.device == device, "an alias did not follow its storage")
     return {"torch": torch.__version__, "device": torch.cuda.get_device_name() if is_gpu(device) else "CPU"}
 
@@ -105,12 +105,12 @@ def step_with(tensor, **options):
 def check_watch(tensor):
     """Every write must clear the mark, in place. A read that clears it costs a needless copy, so those are listed."""
     open_engine(tensor.device)
-    device, storage, key, other = tensor.device, tensor.untyped_storage(), _private.storage_key(tensor), tensor.clone()
+    device, storage, key, other = tensor.device, tensor.untyped_storage(), _torch.storage_key(tensor), tensor.clone()
     address, heads = tensor.data_ptr(), tensor.view(torch.bfloat16).view(2, 4, -1, 64)
 
     def clears(name, access):
         before = allocated_so_far(device)
-        _private.watch(storage)
+        _torch.watch(storage)
         expect(allocated_so_far(device) == before, f"watching made a copy, before {name}")
         expect(_native.peek(key)[1] != address, f"watching left no mark, before {name}")
         access()
@@ -274,8 +274,8 @@ def twin_on_stream(device):
     with streams.stream(streams.Stream()):
         tensor = torch.zeros(MIB, device=device)
         delay(device)
-        twin = _private.twin(tensor.fill_(2).untyped_storage())
-        found = tensor.add_(1).mean().item(), _private.view(twin, like=tensor).mean().item()
+        twin = _torch.twin(tensor.fill_(2).untyped_storage())
+        found = tensor.add_(1).mean().item(), _torch.view(twin, like=tensor).mean().item()
     expect(found == (3, 2), f"the tensor and its twin hold {found}")
     return {}
 
@@ -288,9 +288,9 @@ def triton_reads(device):
     open_engine(device)
     tensors = [random(device, 1024) for _ in range(3)]
     for tensor in tensors:
-        _private.watch(tensor.untyped_storage())
+        _torch.watch(tensor.untyped_storage())
     add[(1,)](*tensors, SIZE=1024)
-    marks = [_private.is_watched(_private.storage_key(tensor)) for tensor in tensors]
+    marks = [_torch.is_watched(_torch.storage_key(tensor)) for tensor in tensors]
     expect(marks == [True, True, False], f"the marks of two inputs and an output are {marks}")
     expect(torch.equal(tensors[0] + tensors[1], tensors[2]), "the kernel computed something else")
     return {}
@@ -303,7 +303,7 @@ def self_test(device):
     figures = {"open_s": time.perf_counter() - began}
     if is_gpu(device):  # Opening also loads the kernels, and finds the operators to watch.
         engine, began = open_engine(device)[0], time.perf_counter()
-        _self_test.run(device, engine)
+        run_self_test(device, engine)
         figures["self_test_s"] = time.perf_counter() - began
         expect(figures["self_test_s"] < 0.5, f"the self-test is slow: {figures}")
     return figures
@@ -320,7 +320,7 @@ def stitching(device):
     _native.reserve_set_budget(2048 * MIB)
     blocks = [torch.ones(64 * MIB, dtype=torch.uint8, device=device) for _ in range(28)]
     del blocks[::2]
-    _private_allocator.empty_cache()  # What PyTorch had before the heap goes with a wait.
+    allocator.empty_cache()  # What PyTorch had before the heap goes with a wait.
     for _ in range(12):
         burn()
     began = time.perf_counter()
@@ -464,7 +464,7 @@ def cupti(device):
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "probe.db")
         settings = {"mode": "record", "output": path, "steps": steps, "spill_dir": None, "command": "probe"}
-        _launch.start(settings, lambda _: None)
+        launch.start(settings, lambda _: None)
         model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)).to(device)
         model[0].register_forward_hook(lambda *_: events_s["forward"].append(timed(device, burn)))
         model[0].weight.register_hook(lambda _: events_s["backward"].append(timed(device, burn)))

@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("harness")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", metavar="N[-M]", help="the random scripts and programs to try, instead of the usual few")
+    parser.addoption("--seeds", metavar="N[-M]", help="the random scripts and programs to try, instead of a few")
     parser.addoption(
         "--share",
         metavar="K/N",

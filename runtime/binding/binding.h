@@ -14,14 +14,43 @@
 /* Names of attributes, made once. */
 /* clang-format off */
 #define OFF_WORDS(X)                                                                                                   \
-    X(_cdata) X(_offplan_exports) X(_offplan_note) X(addresses_fixed) X(allocate) X(allocate_if_room)                  \
-    X(contended) X(data_ptr) X(declare_over) X(discard) X(drop) X(handle) X(hold) X(inspect) X(join)                 \
-    X(matches) X(memory) X(move) X(must_stay) X(part) X(recompute) X(sample) X(scratch) X(visited)                 \
-    X(visits) X(warn) X(will_write)
+    X(__call__) X(__enter__) X(__exit__) X(_cdata) X(_modules) X(_offplan_addressed) X(_offplan_exports)               \
+    X(_offplan_note) X(_offplan_stays) X(_parameters) X(_post_accumulate_grad_hooks) X(_sequence_nr) X(_version)       \
+    X(acquire) X(allocate) X(allocate_if_room) X(around_tick) X(before_moves) X(before_tick) X(data_ptr) X(detach)     \
+    X(discard) X(drop) X(end_call) X(end_visit) X(grad) X(grad_fn) X(guard_kept) X(hold) X(inspect) X(is_leaf) X(join) \
+    X(leave_home) X(matches) X(memory) X(move) X(on_entry) X(on_gradient) X(on_resume) X(on_save) X(on_unpack) X(part) \
+    X(pinned) X(recompute) X(release) X(rename) X(requires_grad) X(resizable) X(sample) X(scratch) X(untyped_storage)  \
+    X(warn) X(watch_saved_tensors) X(weights_of) X(will_write)
+/* PyTorch's classes and functions, which _torch/probe.py hands over by these names. */
+#define OFF_TORCH(X)                                                                                                   \
+    X(Parameter) X(Tensor) X(current_node) X(local) X(refuse_modified) X(set_compiler) X(top_saved_tensor_hooks)       \
+    X(unseen)
 /* clang-format on */
 #define OFF_WORD(word) PyObject *word;
-extern struct off_words { OFF_WORDS(OFF_WORD) } off_words;
+extern struct off_words { OFF_WORDS(OFF_WORD) PyObject *nothing; } off_words;
+extern struct off_torch { OFF_TORCH(OFF_WORD) } off_torch;
 #undef OFF_WORD
+
+/* About this thread. Only after `learn_torch`. */
+bool off_in_backward(void);
+bool off_is_tracing(void);
+long long off_forward_node(void);
+
+/* An exception stays raised after these two. */
+/* Drops an autograd node, and gives a number for it that is negative, and so is no forward node's. */
+long long off_node_number(PyObject *node, long long for_none);
+/* That of the node whose gradient is being computed, or -1. */
+long long off_backward_node(void);
+
+/* The current GPU and its current stream. Only after off_find_streams, which gives false with an exception raised. */
+bool off_find_streams(void);
+bool off_current_stream(int *gpu, void **stream);
+void *off_stream_of(int gpu);
+
+/* The entry of a built-in type's table, given the type and a name. NULL if it has none, or with an exception raised. */
+PyMethodDef *off_method_named(PyObject *arguments);
+/* Set just before a call of an intercepted method that its listener is not to hear of. */
+extern bool off_asks_for_itself;
 
 /* Stores the address of a function or a variable, as the loader would find it for one of PyTorch's libraries: whatever
  * is preloaded or global comes first. False with an exception raised. */
@@ -37,6 +66,9 @@ typedef struct off_python_client {
 void off_python_client_attach(off_python_client *client, offrt_options *options);
 extern const off_witness off_python_witness;
 void off_python_sample(void *user, off_memory_sample *out);
+
+/* How many calls into a runtime have ended. The script runs only between them. */
+extern unsigned long long off_engine_calls;
 
 /* The result of a call into the runtime: None, or NULL with a callback's exception or offplan.Error raised. */
 PyObject *off_python_result(off_python_client *client, offrt_status status, const offrt_error *err);
@@ -61,14 +93,9 @@ offrt *off_engine_runtime(PyObject *object, off_python_client **client);
 void off_reserve_set_optional(bool is_optional);
 
 extern PyObject *off_python_error;
-extern PyType_Spec off_engine_spec, off_block_spec;
-extern PyMethodDef off_mark_functions[];
-extern PyMethodDef off_torch_functions[];
-extern PyMethodDef off_storage_functions[];
-extern PyMethodDef off_host_functions[];
-extern PyMethodDef off_inference_functions[];
-extern PyMethodDef off_rank_functions[];
-extern PyMethodDef off_reserve_functions[];
-extern PyMethodDef off_sleep_functions[];
+extern PyType_Spec off_engine_spec, off_block_spec, off_ledger_spec, off_pacer_spec, off_saved_spec;
+extern PyMethodDef off_gate_functions[], off_host_functions[], off_inference_functions[], off_intercept_functions[],
+    off_mark_functions[], off_rank_functions[], off_reserve_functions[], off_saved_functions[], off_sleep_functions[],
+    off_storage_functions[], off_torch_functions[], off_window_functions[];
 
 #endif

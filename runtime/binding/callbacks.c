@@ -1,5 +1,6 @@
 /* Passes the runtime's callbacks on to methods of Python objects. */
 #include "runtime/binding/binding.h"
+#include "runtime/binding/gate.h"
 
 #include <stdarg.h>
 
@@ -129,7 +130,13 @@ void off_python_client_attach(off_python_client *client, offrt_options *options)
     options->recompute = recompute;
 }
 
+unsigned long long off_engine_calls;
+
 PyObject *off_python_result(off_python_client *client, offrt_status status, const offrt_error *err) {
+    if (client) {
+        off_engine_calls++;
+        off_gate_open();
+    }
     if (client && client->raised[0]) {
         PyErr_Restore(client->raised[0], client->raised[1], client->raised[2]);
         memset(client->raised, 0, sizeof client->raised);

@@ -2,9 +2,14 @@
  * Whatever can wait for a copy runs without the GIL. */
 #include "runtime/binding/engine.h"
 
+#include "runtime/binding/objects.h"
+#include "runtime/devices/spill_file.h"
+
 void off_engine_mind_homes(const engine *self) {
-    if (self->rt->homes[OFF_TIER_DISK].size_bytes)
+    if (self->rt->homes[OFF_TIER_DISK].size_bytes) {
         off_sweeper_alert(self->sweeper);
+        off_spill_forget_copies();
+    }
 }
 
 static offrt_status open_parts(engine *self, const offrt_options *options, bool script_profiles, offrt_error *err) {
@@ -69,45 +74,26 @@ bool off_engine_read_buffers(engine *self, PyObject *sequence) {
     if (!off_engine_is_open(self))
         return false;
     self->buffers.count = 0;
-    for (Py_ssize_t i = 0, count = PySequence_Size(sequence); i < count; i++) {
+    for (Py_ssize_t i = 0, count = sequence ? PySequence_Size(sequence) : 0; i < count && !PyErr_Occurred(); i++) {
         PyObject *item = PySequence_GetItem(sequence, i);
-        PyObject *handle = item ? PyObject_GetAttr(item, off_words.handle) : NULL;
-        offrt_buffer *buffer = handle ? PyLong_AsVoidPtr(handle) : NULL;
-        Py_XDECREF(handle);
-        Py_XDECREF(item);
-        if (buffer && !OFF_PUSH(self->buffers, buffer))
+        if (item && !PyObject_TypeCheck(item, off_types.block))
+            PyErr_SetString(PyExc_TypeError, "buffers are needed");
+        else if (item && ((off_block *)item)->handle && !OFF_PUSH(self->buffers, ((off_block *)item)->handle))
             PyErr_NoMemory();
-        if (PyErr_Occurred())
-            break;
+        Py_XDECREF(item);
     }
     return !PyErr_Occurred();
 }
 
-/* The handle is set and cleared here, so that an interrupt cannot come between it and the runtime's list. */
-static bool set_handle(PyObject *tag, offrt_buffer *buffer) {
-    PyObject *handle = PyLong_FromVoidPtr(buffer);
-    bool set = handle && PyObject_SetAttr(tag, off_words.handle, handle) == 0;
-    Py_XDECREF(handle);
-    return set;
-}
-
-static PyObject *engine_add(engine *self, PyObject *arguments) {
-    PyObject *tag;
-    int kind;
-    unsigned long long address;
-    long long size_bytes;
-    if (!off_engine_is_open(self) || !PyArg_ParseTuple(arguments, "OiKL", &tag, &kind, &address, &size_bytes))
-        return NULL;
-    offrt_buffer *buffer;
+bool off_engine_add(engine *self, off_block *block) {
+    if (!off_engine_is_open(self))
+        return false;
     offrt_error err;
-    offrt_status status = offrt_add(self->rt, kind, (void *)(uintptr_t)address, size_bytes, tag, &buffer, &err);
-    if (status == OFFRT_OK && !set_handle(tag, buffer)) {
-        offrt_remove(self->rt, buffer);
-        return NULL;
-    }
+    offrt_status status = offrt_add(self->rt, block->kind, (char *)(uintptr_t)block->address - block->skew_bytes,
+                                    block->skew_bytes + block->size_bytes, block, &block->handle, &err);
     if (status == OFFRT_OK)
-        Py_INCREF(tag);
-    return off_python_result(NULL, status, &err);
+        Py_INCREF((PyObject *)block);
+    return off_succeeded(off_python_result(NULL, status, &err));
 }
 
 static PyObject *engine_name(engine *self, PyObject *arguments) {
@@ -122,20 +108,19 @@ static PyObject *engine_name(engine *self, PyObject *arguments) {
     return off_python_result(NULL, status, &err);
 }
 
-static PyObject *engine_remove(engine *self, PyObject *sequence) {
-    if (!off_engine_read_buffers(self, sequence))
-        return NULL;
-    for (size_t i = 0; i < self->buffers.count; i++) {
-        offrt_buffer *buffer = self->buffers.items[i];
-        PyObject *tag = buffer->tag;
-        if (!set_handle(tag, NULL))
-            return NULL;
-        if (self->recorder)
-            off_recorder_forget(self->recorder, buffer);
+bool off_engine_remove(engine *self, off_block *block) {
+    offrt_buffer *buffer = block->handle;
+    if (!buffer || !off_engine_is_open(self))
+        return !buffer;
+    block->handle = NULL;
+    if (self->recorder)
+        off_recorder_forget(self->recorder, buffer);
+    if (buffer->transfer)
         WITHOUT_GIL(offrt_remove(self->rt, buffer));
-        Py_DECREF(tag);
-    }
-    return off_python_result(&self->client, OFFRT_OK, NULL);
+    else
+        offrt_remove(self->rt, buffer);
+    Py_DECREF((PyObject *)block);
+    return off_succeeded(off_python_result(&self->client, OFFRT_OK, NULL));
 }
 
 static offrt_status tick(engine *self, offrt_tick_kind kind, const char *label, offrt_error *err) {
@@ -144,31 +129,26 @@ static offrt_status tick(engine *self, offrt_tick_kind kind, const char *label, 
     return offrt_tick(self->rt, kind, label, self->buffers.items, self->buffers.count, err);
 }
 
-static PyObject *engine_tick(engine *self, PyObject *arguments) {
-    int kind;
-    const char *label;
-    PyObject *uses;
-    long long input_bytes;
-    if (!PyArg_ParseTuple(arguments, "isOL", &kind, &label, &uses, &input_bytes) ||
-        !off_engine_read_buffers(self, uses))
-        return NULL;
+bool off_engine_tick(engine *self, int kind, const char *label, PyObject *uses, int64_t input_bytes) {
+    if (!off_engine_read_buffers(self, uses))
+        return false;
     offrt_set_input(self->rt, input_bytes);
     offrt_error err;
     offrt_status status;
     WITHOUT_GIL(status = tick(self, kind, label, &err));
     off_engine_mind_homes(self);
-    return off_python_result(&self->client, status, &err);
+    return off_succeeded(off_python_result(&self->client, status, &err));
 }
 
-static PyObject *engine_pass_quietly(engine *self, PyObject *const *arguments, Py_ssize_t count) {
-    if (count != 3)
-        return PyErr_Format(PyExc_TypeError, "a kind, a label and a size are needed");
-    long kind = PyLong_AsLong(arguments[0]);
-    const char *label = PyUnicode_AsUTF8AndSize(arguments[1], NULL);
-    long long fresh_bytes = PyLong_AsLongLong(arguments[2]);
-    if (PyErr_Occurred())
+static PyObject *engine_set_plan(engine *self, PyObject *path) {
+    const char *name = off_engine_is_open(self) ? PyBytes_AsString(path) : NULL;
+    if (!name)
         return NULL;
-    return PyBool_FromLong(self->rt && off_schedule_pass_quietly(self->rt, (offrt_tick_kind)kind, label, fresh_bytes));
+    offrt_error err;
+    offrt_status status;
+    WITHOUT_GIL(status = offrt_set_plan(self->rt, name, &err));
+    off_engine_mind_homes(self);
+    return off_python_result(&self->client, status, &err);
 }
 
 static PyObject *engine_may_overlap(engine *self, PyObject *arguments) {
@@ -190,11 +170,23 @@ static PyObject *engine_guard_unseen(engine *self, PyObject *unused) {
     return off_python_result(&self->client, status, &err);
 }
 
+unsigned off_engine_wants(const engine *self) {
+    return self->recorder ? off_recorder_wants(self->recorder) : self->rt ? off_schedule_wants(self->rt) : 0;
+}
+
 static PyObject *engine_wants(engine *self, PyObject *unused) {
     (void)unused;
-    return PyLong_FromUnsignedLong(self->recorder ? off_recorder_wants(self->recorder)
-                                   : self->rt     ? off_schedule_wants(self->rt)
-                                                  : 0);
+    return PyLong_FromUnsignedLong(off_engine_wants(self));
+}
+
+static PyObject *engine_has_recipes(engine *self, PyObject *unused) {
+    (void)unused;
+    return PyBool_FromLong(self->rt && self->rt->schedule.has_recipes);
+}
+
+static PyObject *engine_saves_in_backward(engine *self, PyObject *unused) {
+    (void)unused;
+    return PyBool_FromLong(self->rt && (self->recorder || self->rt->schedule.saves_in_backward));
 }
 
 static PyObject *labels_of(engine *self, PyObject *kind, bool only_silent) {
@@ -334,7 +326,7 @@ static PyObject *engine_restore(engine *self, PyObject *unused) {
     offrt_error err;
     offrt_status status;
     WITHOUT_GIL(status = offrt_restore(self->rt, &err));
-    return off_python_result(&self->client, status, &err);
+    return off_python_result(&self->client, status == OFFRT_CLIENT ? OFFRT_OK : status, &err);
 }
 
 static PyObject *engine_close(engine *self, PyObject *unused) {
@@ -351,11 +343,10 @@ static PyObject *engine_close(engine *self, PyObject *unused) {
 }
 
 static PyMethodDef methods[] = {
-    {"add", (PyCFunction)engine_add, METH_VARARGS, NULL},
     {"name", (PyCFunction)engine_name, METH_VARARGS, NULL},
-    {"remove", (PyCFunction)engine_remove, METH_O, NULL},
-    {"tick", (PyCFunction)engine_tick, METH_VARARGS, NULL},
-    {"pass_quietly", (PyCFunction)(void (*)(void))engine_pass_quietly, METH_FASTCALL, NULL},
+    {"set_plan", (PyCFunction)engine_set_plan, METH_O, NULL},
+    {"saves_in_backward", (PyCFunction)engine_saves_in_backward, METH_NOARGS, NULL},
+    {"has_recipes", (PyCFunction)engine_has_recipes, METH_NOARGS, NULL},
     {"may_overlap", (PyCFunction)engine_may_overlap, METH_VARARGS, NULL},
     {"guard_unseen", (PyCFunction)engine_guard_unseen, METH_NOARGS, NULL},
     {"wants", (PyCFunction)engine_wants, METH_NOARGS, NULL},

@@ -1,6 +1,7 @@
 /* What updates on the host need from C. */
 #include "runtime/binding/binding.h"
 
+#include "runtime/core/host_access.h"
 #include "runtime/host/update.h"
 
 static PyObject *host_update(PyObject *module, PyObject *arguments, PyObject *keywords) {
@@ -72,38 +73,11 @@ static PyObject *host_plan(PyObject *module, PyObject *engine) {
     return names ? Py_BuildValue("Ns", names, off_master_names[rt->plan.master]) : NULL;
 }
 
-/* So that one wait covers them all, although the plan may release each just in time. */
-static offrt_status finish_stores_for_host(offrt *rt, offrt_error *err) {
-    offrt_buffer *buffer;
-    TAILQ_FOREACH(buffer, &rt->present, link) {
-        bool planned = rt->has_plan && buffer->slot != OFF_NO_SLOT;
-        if (buffer->residency == OFF_STORING && planned && rt->plan.step.buffers[buffer->slot].updated_on_host)
-            OFF_TRY(off_settle(rt, buffer, err));
-    }
-    return OFFRT_OK;
-}
-
-/* On the plan the buffer is away already. Waiting for all compute covers every finished transfer, and kernels that the
- * script has launched on the home itself. Copies that nothing waits for yet carry on.
- *
- * `fence` is the count of finished transfers at the last such wait, or -1 if kernels may have had homes since. */
-static offrt_status reach(offrt *rt, offrt_buffer *buffer, long long *fence, void **address, offrt_error *err) {
-    OFF_TRY(off_release(rt, buffer, err));
-    if (buffer->residency != OFF_AWAY)
-        return OFFRT_OK;
-    *address = buffer->home.region.address;
-    if (buffer->finished_as <= *fence)
-        return OFFRT_OK;
-    OFF_TRY(finish_stores_for_host(rt, err));
-    *fence = rt->finished_count;
-    return rt->device->ops->synchronize(rt->device, err);
-}
-
 static PyObject *host_reach(PyObject *module, PyObject *arguments) {
     (void)module;
     PyObject *engine;
     unsigned long long handle;
-    long long fence;
+    int64_t fence;
     off_python_client *client;
     offrt *rt =
         PyArg_ParseTuple(arguments, "OKL", &engine, &handle, &fence) ? off_engine_runtime(engine, &client) : NULL;
@@ -112,11 +86,12 @@ static PyObject *host_reach(PyObject *module, PyObject *arguments) {
     void *address = NULL;
     offrt_error err;
     PyThreadState *thread = PyEval_SaveThread();
-    offrt_status status = handle ? reach(rt, (offrt_buffer *)(uintptr_t)handle, &fence, &address, &err) : OFFRT_OK;
+    offrt_status status =
+        handle ? off_host_reach(rt, (offrt_buffer *)(uintptr_t)handle, &fence, &address, &err) : OFFRT_OK;
     PyEval_RestoreThread(thread);
     PyObject *none = off_python_result(client, status, &err);
     Py_XDECREF(none);
-    return none ? Py_BuildValue("NL", PyLong_FromVoidPtr(address), fence) : NULL;
+    return none ? Py_BuildValue("NL", PyLong_FromVoidPtr(address), (long long)fence) : NULL;
 }
 
 static PyObject *is_idle(PyObject *module, PyObject *arguments) {
@@ -131,10 +106,7 @@ static PyObject *is_idle(PyObject *module, PyObject *arguments) {
 static PyObject *next_operation(PyObject *module, PyObject *engine) {
     (void)module;
     const offrt *rt = off_engine_runtime(engine, NULL);
-    if (!rt)
-        return NULL;
-    const off_tick *next = rt->has_plan && rt->schedule.following ? &rt->plan.step.ticks[rt->schedule.next] : NULL;
-    return Py_BuildValue("z", next && next->kind == OFFRT_TICK_OPERATION ? next->label : NULL);
+    return rt ? Py_BuildValue("z", off_next_operation(rt)) : NULL;
 }
 
 PyMethodDef off_host_functions[] = {

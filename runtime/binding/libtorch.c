@@ -1,5 +1,5 @@
 /* What the binding needs of PyTorch's libraries and Python does not offer. It is linked against none of them. */
-#include "runtime/binding/binding.h"
+#include "runtime/binding/objects.h"
 
 #include "runtime/heap/redirect.h"
 
@@ -74,27 +74,80 @@ static struct {
     int32_t (*aoti_torch_get_current_cuda_stream)(int32_t gpu, void **stream);
 } theirs;
 
+bool off_find_streams(void) {
+#define FIND(name) off_torch_function("libtorch_cuda.so", #name, (void *)&theirs.name)
+    return FIND(cudaGetDevice) && FIND(cudaMemcpyAsync) && FIND(aoti_torch_get_current_cuda_stream);
+#undef FIND
+}
+
+bool off_current_stream(int *gpu, void **stream) {
+    return theirs.cudaGetDevice(gpu) == 0 && theirs.aoti_torch_get_current_cuda_stream(*gpu, stream) == 0;
+}
+
+void *off_stream_of(int gpu) {
+    void *stream = NULL;
+    theirs.aoti_torch_get_current_cuda_stream(gpu, &stream);
+    return stream;
+}
+
+/* A broken context fails the copy too. */
 static int copy_on_current_stream(void *to, const void *from, size_t size_bytes, int kind) {
     (void)kind;
-    int gpu, result = theirs.cudaGetDevice(&gpu);
     void *stream = NULL;
-    if (result == 0)
-        theirs.aoti_torch_get_current_cuda_stream(gpu, &stream);
-    return result ? result : theirs.cudaMemcpyAsync(to, from, size_bytes, COPY_OF_ANY_KIND, stream);
+    off_current_stream(&(int){0}, &stream);
+    return theirs.cudaMemcpyAsync(to, from, size_bytes, COPY_OF_ANY_KIND, stream);
 }
 
 /* The allocator's only cudaMemcpy is the one that parts a twin. Recent versions have none. */
 static PyObject *part_twins_in_order(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
-#define FIND(name) off_torch_function("libtorch_cuda.so", #name, (void *)&theirs.name)
-    if (!(FIND(cudaGetDevice) && FIND(cudaMemcpyAsync) && FIND(aoti_torch_get_current_cuda_stream)))
+    if (!off_find_streams())
         return NULL;
-#undef FIND
     off_redirect("libc10_cuda.so", "cudaMemcpy", (void (*)(void))copy_on_current_stream);
     return Py_BuildValue("");
 }
 
+struct off_torch off_torch;
+
+static int (*backward_task)(void);
+static void *const *(*tracing_state)(void);
+
+static PyObject *learn_torch(PyObject *module, PyObject *by_name) {
+    (void)module;
+    bool found =
+        off_torch_function(AUTOGRAD_LIBRARY, "_ZN5torch8autograd25get_current_graph_task_idEv",
+                           (void *)&backward_task) &&
+        off_torch_function(AUTOGRAD_LIBRARY, "_ZN5torch3jit6tracer15getTracingStateEv", (void *)&tracing_state) &&
+        (counter.library || find_counter());
+#define TAKE(name) (off_torch.name = PyMapping_GetItemString(by_name, #name)) &&
+    return found && OFF_TORCH(TAKE) true ? Py_NewRef(Py_None) : NULL;
+#undef TAKE
+}
+
+bool off_in_backward(void) {
+    return backward_task() != -1;
+}
+
+bool off_is_tracing(void) {
+    return *tracing_state();
+}
+
+long long off_forward_node(void) {
+    return (long long)counter.peek();
+}
+
+long long off_node_number(PyObject *node, long long for_none) {
+    long long number = !node || node == Py_None ? for_none : -2 - off_integer(OFF_CALL(node, _sequence_nr, NULL));
+    Py_XDECREF(node);
+    return number;
+}
+
+long long off_backward_node(void) {
+    return off_node_number(PyObject_CallNoArgs(off_torch.current_node), -1);
+}
+
 PyMethodDef off_torch_functions[] = {
+    {"learn_torch", learn_torch, METH_O, NULL},
     {"set_forward_node", set_forward_node, METH_O, NULL},
     {"part_twins_in_order", part_twins_in_order, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

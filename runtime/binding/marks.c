@@ -64,8 +64,8 @@ off_storage *off_storage_of(PyObject *storage) {
     return target;
 }
 
-PyObject *off_storage_entry(PyObject *storage, PyObject *name) {
-    PyObject *entries = PyObject_GenericGetDict(storage, NULL);
+PyObject *off_own_attribute(PyObject *object, PyObject *name) {
+    PyObject *entries = PyObject_GenericGetDict(object, NULL);
     PyObject *entry = entries ? PyDict_GetItem(entries, name) : NULL;
     if (!entries)
         PyErr_Clear();
@@ -94,7 +94,9 @@ bool off_watch(PyObject *storage, PyObject *note) {
 
 /* Through Python, since parting a storage from its twin allocates, and may raise. */
 bool off_unwatch(PyObject *storage) {
+    off_asks_for_itself = true;
     PyObject *address = PyObject_CallMethodObjArgs(storage, off_words.data_ptr, NULL);
+    off_asks_for_itself = false;
     Py_XDECREF(address);
     return address;
 }
@@ -102,8 +104,12 @@ bool off_unwatch(PyObject *storage) {
 /* The address and the note, borrowed, if the storage has a mark of ours. */
 static PyObject *our_mark(PyObject *storage) {
     const off_storage *target = off_storage_of(storage);
-    PyObject *entry = target && off_is_marked(target) ? off_storage_entry(storage, off_words._offplan_note) : NULL;
+    PyObject *entry = target && off_is_marked(target) ? off_own_attribute(storage, off_words._offplan_note) : NULL;
     return entry && PyLong_AsVoidPtr(PyTuple_GetItem(entry, 0)) == target->pointer.data ? entry : NULL;
+}
+
+bool off_has_our_mark(PyObject *storage) {
+    return our_mark(storage);
 }
 
 PyObject *off_note_of(PyObject *storage) {
@@ -116,6 +122,11 @@ static PyObject *watch(PyObject *module, PyObject *arguments) {
     PyObject *storage, *note = Py_None;
     return PyArg_UnpackTuple(arguments, "watch", 1, 2, &storage, &note) && off_watch(storage, note) ? Py_NewRef(Py_None)
                                                                                                     : NULL;
+}
+
+static PyObject *unwatch(PyObject *module, PyObject *storage) {
+    (void)module;
+    return off_unwatch(storage) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *twin(PyObject *module, PyObject *storage) {
@@ -147,6 +158,7 @@ static PyObject *keep_marks_honest(PyObject *module, PyObject *unused) {
 
 PyMethodDef off_mark_functions[] = {
     {"watch", watch, METH_VARARGS, NULL},
+    {"unwatch", unwatch, METH_O, NULL},
     {"twin", twin, METH_O, NULL},
     {"has_our_mark", has_our_mark, METH_O, NULL},
     {"note_of", note_of, METH_O, NULL},

@@ -1,5 +1,5 @@
 /* The extension module, and its functions that need no engine. */
-#include "runtime/binding/binding.h"
+#include "runtime/binding/objects.h"
 
 #include "base/file.h"
 #include "base/numbers.h"
@@ -126,7 +126,6 @@ static bool add_constants(PyObject *module) {
         {"MIN_BYTES", OFF_HEAP_MIN_BYTES},          {"CPU_ALIGNMENT", OFF_CPU_ALIGNMENT},
         {"WANTS_OPERATIONS", OFF_WANTS_OPERATIONS}, {"WANTS_TAPE", OFF_WANTS_TAPE},
         {"WANTS_CALLS", OFF_WANTS_CALLS},           {"WANTS_RECIPE", OFF_WANTS_RECIPE},
-        {"WANTS_EVERY_TICK", OFF_WANTS_EVERY_TICK},
     };
     for (size_t i = 0; i < OFF_COUNT(constants); i++)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0)
@@ -135,8 +134,10 @@ static bool add_constants(PyObject *module) {
 }
 
 static bool add_functions(PyObject *module) {
-    PyMethodDef *tables[] = {off_storage_functions,   off_mark_functions, off_torch_functions,   off_host_functions,
-                             off_inference_functions, off_rank_functions, off_reserve_functions, off_sleep_functions};
+    PyMethodDef *tables[] = {off_gate_functions,      off_host_functions,  off_inference_functions,
+                             off_intercept_functions, off_mark_functions,  off_rank_functions,
+                             off_reserve_functions,   off_saved_functions, off_sleep_functions,
+                             off_storage_functions,   off_torch_functions, off_window_functions};
     for (size_t i = 0; i < OFF_COUNT(tables); i++)
         if (PyModule_AddFunctions(module, tables[i]) < 0)
             return false;
@@ -147,15 +148,25 @@ struct off_words off_words;
 
 static bool make_words(void) {
 #define MAKE(word) (off_words.word = PyUnicode_InternFromString(#word)) &&
-    return OFF_WORDS(MAKE) true;
+    return OFF_WORDS(MAKE)(off_words.nothing = PyUnicode_FromString(""));
 #undef MAKE
 }
 
-static bool add_type(PyObject *module, PyType_Spec *spec) {
+struct off_types off_types;
+
+/* The module keeps it alive. */
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
     PyObject *type = PyType_FromSpec(spec);
     bool added = type && PyModule_AddType(module, (PyTypeObject *)type) == 0;
     Py_XDECREF(type);
-    return added;
+    return added ? (PyTypeObject *)type : NULL;
+}
+
+static bool add_types(PyObject *module) {
+    off_types.block = add_type(module, &off_block_spec);
+    off_types.saved = off_types.block ? add_type(module, &off_saved_spec) : NULL;
+    off_types.ledger = off_types.saved ? add_type(module, &off_ledger_spec) : NULL;
+    return off_types.ledger && add_type(module, &off_engine_spec) && add_type(module, &off_pacer_spec);
 }
 
 PyMODINIT_FUNC PyInit__native(void);
@@ -166,9 +177,9 @@ PyMODINIT_FUNC PyInit__native(void) {
         off_python_error = PyErr_NewExceptionWithDoc(
             "offplan.Error", "Offloading failed. The message names the cause; every tensor still holds its data.",
             PyExc_RuntimeError, NULL);
-    if (!off_python_error || !add_type(module, &off_engine_spec) || !add_type(module, &off_block_spec) ||
-        PyModule_AddObjectRef(module, "Error", off_python_error) < 0 || !add_functions(module) ||
-        !add_constants(module) || PyModule_AddStringConstant(module, "VERSION", OFF_VERSION) < 0)
+    if (!off_python_error || !add_types(module) || PyModule_AddObjectRef(module, "Error", off_python_error) < 0 ||
+        !add_functions(module) || !add_constants(module) ||
+        PyModule_AddStringConstant(module, "VERSION", OFF_VERSION) < 0)
         Py_CLEAR(module);
     return module;
 }

@@ -3,17 +3,12 @@
 
 #include "runtime/core/ranks.h"
 
-static PyObject *catch_up(PyObject *module, PyObject *arguments) {
+static PyObject *follow_busiest_rank(PyObject *module, PyObject *object) {
     (void)module;
-    engine *self;
-    int kind;
-    const char *label;
-    if (!PyArg_ParseTuple(arguments, "Ois", &self, &kind, &label) || !off_engine_is_open(self))
-        return NULL;
-    offrt_error err;
-    offrt_status status;
-    WITHOUT_GIL(status = off_catch_up(self->rt, (offrt_tick_kind)kind, label, &err));
-    return off_python_result(&self->client, status, &err);
+    offrt *rt = off_engine_runtime(object, NULL);
+    if (rt)
+        off_follow_busiest_rank(rt);
+    return rt ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *bring_in(PyObject *module, PyObject *arguments) {
@@ -42,7 +37,7 @@ static PyObject *share_host(PyObject *module, PyObject *arguments) {
 
 PyMethodDef off_rank_functions[] = {
     {"bring_in", bring_in, METH_VARARGS, NULL},
-    {"catch_up", catch_up, METH_VARARGS, NULL},
+    {"follow_busiest_rank", follow_busiest_rank, METH_O, NULL},
     {"share_host", share_host, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

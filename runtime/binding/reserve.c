@@ -1,7 +1,7 @@
 /* Puts a heap of ours beneath PyTorch's CUDA allocator, whose reserve it then bounds.
  *
  * That allocator stays in charge of blocks, streams and statistics. Its calls of cudaMalloc and cudaFree come here, so
- * that emptying its cache costs no wait. _reserve.py has it release its lock for the first, so a request that the heap
+ * that emptying its cache costs no wait. reserve.py has it release its lock for the first, so a request that the heap
  * has no place for can empty the cache, and if that is not enough, ask Python to shed. */
 #include "runtime/binding/storage.h"
 
@@ -47,11 +47,9 @@ static struct {
     int (*cudaFree)(void *block);
     int (*cudaHostAlloc)(void **block, size_t size_bytes, unsigned flags);
     int (*cudaFreeHost)(void *block);
-    int (*cudaGetDevice)(int *gpu);
     int (*cudaGetLastError)(void);
     int (*cudaStreamIsCapturing)(void *stream, int *status);
     int (*cudaDeviceEnablePeerAccess)(int gpu, unsigned flags);
-    int32_t (*aoti_torch_get_current_cuda_stream)(int32_t gpu, void **stream);
 } theirs;
 
 /* Host memory that stands in for a segment. */
@@ -75,8 +73,7 @@ static _Thread_local bool asking, bypassed, optional;
 static bool is_served(int *gpu, void **stream) {
     int current, capturing = 0;
     *gpu = served;
-    return *gpu != NO_GPU && !bypassed && theirs.cudaGetDevice(&current) == SUCCESS && current == *gpu &&
-           theirs.aoti_torch_get_current_cuda_stream(*gpu, stream) == SUCCESS &&
+    return *gpu != NO_GPU && !bypassed && off_current_stream(&current, stream) && current == *gpu &&
            theirs.cudaStreamIsCapturing(*stream, &capturing) == SUCCESS && !capturing;
 }
 
@@ -232,7 +229,7 @@ static int enable_peer(int gpu, unsigned flags) {
     int result = theirs.cudaDeviceEnablePeerAccess(gpu, flags), reader;
     pthread_mutex_lock(&lock);
     if ((result == SUCCESS || result == ALREADY_ENABLED) && gpu < MOST_GPUS && heaps[gpu] &&
-        theirs.cudaGetDevice(&reader) == SUCCESS && off_cuda_heap_admit(heaps[gpu], reader, NULL) != OFFRT_OK)
+        off_current_stream(&reader, &(void *){NULL}) && off_cuda_heap_admit(heaps[gpu], reader, NULL) != OFFRT_OK)
         result = OUT_OF_MEMORY;
     pthread_mutex_unlock(&lock);
     return result;
@@ -257,8 +254,8 @@ static bool find_empty_cache(void) {
 
 static bool install(void) {
 #define FIND(name) off_torch_function(CUDA_LIBRARY, #name, (void *)&theirs.name)
-    if (!(FIND(cudaMalloc) && FIND(cudaFree) && FIND(cudaHostAlloc) && FIND(cudaFreeHost) && FIND(cudaGetDevice) &&
-          FIND(cudaGetLastError) && FIND(cudaStreamIsCapturing) && FIND(aoti_torch_get_current_cuda_stream) &&
+    if (!(FIND(cudaMalloc) && FIND(cudaFree) && FIND(cudaHostAlloc) && FIND(cudaFreeHost) && off_find_streams() &&
+          FIND(cudaGetLastError) && FIND(cudaStreamIsCapturing) &&
           off_torch_function(CUDA_LIBRARY, "_ZN3c104cuda20CUDACachingAllocator9allocatorE",
                              (void *)&theirs.allocator) &&
           find_empty_cache()))

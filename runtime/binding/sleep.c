@@ -95,12 +95,12 @@ static offrt_status settle(off_device *device, offrt_error *err) {
 
 static PyObject *synchronize(PyObject *module, PyObject *object) {
     (void)module;
-    offrt *rt = off_engine_runtime(object, NULL);
-    if (!rt)
+    engine *self = (engine *)object;
+    if (!off_engine_is_open(self))
         return NULL;
     offrt_error err;
     offrt_status status;
-    WITHOUT_GIL(status = settle(rt->device, &err));
+    WITHOUT_GIL(status = settle(self->rt->device, &err));
     return off_python_result(NULL, status, &err);
 }
 

@@ -1,4 +1,4 @@
-/* PyTorch's storages as they lie in memory. _private.py verifies this layout before anything uses it. */
+/* PyTorch's storages as they lie in memory. _torch/probe.py verifies this layout before anything uses it. */
 #ifndef OFF_STORAGE_H
 #define OFF_STORAGE_H
 
@@ -32,6 +32,10 @@ static inline bool off_is_marked(const off_storage *storage) {
     return storage->pointer.data != storage->pointer.context;
 }
 
+static inline bool off_is_on_cpu(uint16_t device) {
+    return (device & UINT8_MAX) == 0;
+}
+
 /* How many tensors share a storage that has a Python object. */
 static inline long off_tensor_count(const off_storage *storage) {
     return (long)(uint32_t)storage->reference_counts - 1;
@@ -49,7 +53,8 @@ off_storage *off_storage_of(PyObject *storage);
 bool off_watch(PyObject *storage, PyObject *note);
 bool off_unwatch(PyObject *storage);
 PyObject *off_note_of(PyObject *storage);
-/* A borrowed reference to an entry of the storage's own dictionary, or NULL with no exception. */
-PyObject *off_storage_entry(PyObject *storage, PyObject *name);
+bool off_has_our_mark(PyObject *storage);
+/* A borrowed reference to an entry of an object's own dictionary, or NULL with no exception. */
+PyObject *off_own_attribute(PyObject *object, PyObject *name);
 
 #endif

@@ -59,6 +59,7 @@ static bool index_ticks(off_schedule *schedule, const off_step *step) {
         schedule->largest_growth_bytes = off_max(schedule->largest_growth_bytes, tick->growth_bytes);
         schedule->largest_input_bytes = off_max(schedule->largest_input_bytes, tick->input_bytes);
         schedule->has_operations |= tick->kind == OFFRT_TICK_OPERATION;
+        schedule->saves_in_backward |= tick->kind == OFFRT_TICK_SAVE && in_backward;
         if (off_starts_pass(tick->kind, &in_backward) && !OFF_PUSH(schedule->pass_starts, t))
             return false;
     }
@@ -96,6 +97,7 @@ static void index_wants(off_schedule *schedule, const off_plan *plan) {
         if (plan->actions[a].kind != OFF_DROP)
             continue;
         always = OFF_WANTS_TAPE;
+        schedule->has_recipes = true;
         schedule->wants[buffer->born] |= OFF_WANTS_RECIPE;
         for (int32_t lead = 0; lead < buffer->recipe.lead_ticks; lead++)
             schedule->wants[buffer->born - lead] |= OFF_WANTS_CALLS;

@@ -86,7 +86,6 @@ offrt_status offrt_set_plan(offrt *rt, const char *plan_path, offrt_error *err) 
         rt->schedule = next.schedule;
         rt->timeline = next.timeline;
         rt->mode = mode_of(&rt->plan);
-        rt->has_plan = true;
         rt->host_limit_bytes = rt->plan.host_limit_bytes - rt->plan.host_state_bytes;
     } else {
         unused = next;

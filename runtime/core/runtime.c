@@ -169,13 +169,13 @@ offrt_status off_runtime_drain(offrt *rt, offrt_error *err) {
 offrt_status offrt_restore(offrt *rt, offrt_error *err) {
     OFF_TRY(off_runtime_drain(rt, err));
     OFF_TRY(off_recompute_strays(rt, OFF_NO_TICK, err)); /* It may shed other buffers, so it comes first. */
-    while (!TAILQ_EMPTY(&rt->absent)) {
-        offrt_buffer *buffer = TAILQ_FIRST(&rt->absent);
+    for (offrt_buffer *buffer = TAILQ_FIRST(&rt->absent), *next; buffer; buffer = next) {
+        next = TAILQ_NEXT(buffer, link);
         OFF_TRY(off_need(rt, buffer, err));
-        if (!buffer->block)
-            return off_fail(err, OFFRT_CLIENT, "a buffer cannot return to the device while its address is in use");
     }
-    return OFFRT_OK;
+    return TAILQ_EMPTY(&rt->absent)
+               ? OFFRT_OK
+               : off_fail(err, OFFRT_CLIENT, "a buffer cannot return to the device while its address is in use");
 }
 
 void offrt_close(offrt *rt) {

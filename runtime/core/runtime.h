@@ -118,7 +118,7 @@ typedef struct off_schedule {
     int64_t *unseen_bytes; /* by slot: the size of an activation that was saved at such a tick, and never added */
     OFF_ARRAY(int32_t) pass_starts;
     int64_t largest_growth_bytes, largest_input_bytes, largest_buffer_bytes;
-    bool has_operations;
+    bool has_operations, has_recipes, saves_in_backward;
 
     bool following;    /* the run is on the plan */
     bool wary;         /* it needs more memory than the plan expects */
@@ -205,7 +205,7 @@ struct offrt {
     offrt_options client;
     off_witness witness;
     off_device *device;
-    bool has_plan, has_recorder;
+    bool has_recorder;
     off_plan plan;
     off_schedule schedule;
     bool follows_busiest_rank;

@@ -16,5 +16,5 @@ add_library(
   host_memory.c
   nvml.c
   spill_file.c
-  spill_folder.c)
+  spill_folder.c spill_views.c)
 target_link_libraries(off_devices PUBLIC off_base Threads::Threads ${CMAKE_DL_LIBS} PRIVATE off::cuda_headers)

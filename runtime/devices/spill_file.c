@@ -9,98 +9,33 @@
 #include "base/numbers.h"
 #include "base/size.h"
 #include "runtime/devices/spill_folder.h"
+#include "runtime/devices/spill_state.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <pthread.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/queue.h>
 #include <sys/resource.h>
 #include <sys/vfs.h>
 #include <unistd.h>
-
-typedef struct mapping {
-    char *address;
-    size_t size_bytes;
-} mapping;
-
-struct off_spill {
-    char folder[PATH_MAX];
-    offrt_error unusable; /* why there is no folder */
-    int fd;
-    bool stacked; /* on overlayfs, where sync_file_range does not reach the real file */
-    atomic_bool direct;
-    atomic_int lost_errno; /* writing out dirty pages failed, so the disk may be stale anywhere */
-
-    pthread_mutex_t lock; /* for what follows, and for creating the file */
-    OFF_ARRAY(mapping) mappings;
-    int64_t size_bytes;
-    int pending_stores;
-
-    LIST_ENTRY(off_spill) link;
-};
-
-static LIST_HEAD(, off_spill) open_spills;
-static pthread_mutex_t open_spills_lock = PTHREAD_MUTEX_INITIALIZER;
-
-static void lock_all(void) {
-    pthread_mutex_lock(&open_spills_lock);
-    for (off_spill *spill = LIST_FIRST(&open_spills); spill; spill = LIST_NEXT(spill, link))
-        pthread_mutex_lock(&spill->lock);
-}
-
-static void unlock_all(void) {
-    for (off_spill *spill = LIST_FIRST(&open_spills); spill; spill = LIST_NEXT(spill, link))
-        pthread_mutex_unlock(&spill->lock);
-    pthread_mutex_unlock(&open_spills_lock);
-}
-
-/* What a forked child writes to a tensor must not reach its parent. Where the system will not commit memory for that,
- * the child may only read. */
-static void make_private(const off_spill *spill) {
-    const int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
-    off_t offset = 0;
-    for (size_t i = 0; i < spill->mappings.count; i++) {
-        mapping part = spill->mappings.items[i];
-        if (mmap(part.address, part.size_bytes, PROT_READ | PROT_WRITE, flags, spill->fd, offset) == MAP_FAILED)
-            (void)mmap(part.address, part.size_bytes, PROT_READ, flags, spill->fd, offset);
-        offset += (off_t)part.size_bytes;
-    }
-}
-
-static void unlock_all_in_child(void) {
-    for (off_spill *spill = LIST_FIRST(&open_spills); spill; spill = LIST_NEXT(spill, link))
-        make_private(spill);
-    unlock_all();
-}
-
-__attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(lock_all, unlock_all, unlock_all_in_child);
-}
 
 offrt_status off_spill_open(const char *folder, off_spill **out, offrt_error *err) {
     off_spill *spill = calloc(1, sizeof *spill);
     if (!spill)
         return off_no_memory(err);
-    spill->fd = -1;
+    spill->fd = spill->copy_fd = -1;
     pthread_mutex_init(&spill->lock, NULL);
     /* Chosen now, because the script may change its working folder or environment. */
     spill->unusable.status = off_spill_folder_choose(folder, spill->folder, &spill->unusable);
-    pthread_mutex_lock(&open_spills_lock);
-    LIST_INSERT_HEAD(&open_spills, spill, link);
-    pthread_mutex_unlock(&open_spills_lock);
+    off_spill_list(spill);
     *out = spill;
     return OFFRT_OK;
 }
 
 void off_spill_close(off_spill *spill) {
-    pthread_mutex_lock(&open_spills_lock);
-    LIST_REMOVE(spill, link);
-    pthread_mutex_unlock(&open_spills_lock);
+    off_spill_unlist(spill);
     for (size_t i = 0; i < spill->mappings.count; i++)
         munmap(spill->mappings.items[i].address, spill->mappings.items[i].size_bytes);
     if (spill->fd >= 0)
@@ -237,7 +172,7 @@ static int extend(off_spill *spill, int64_t size_bytes, off_region *out) {
     char *address = mmap(NULL, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, spill->fd, spill->size_bytes);
     if (address == MAP_FAILED)
         return errno;
-    if (!OFF_PUSH(spill->mappings, (mapping){address, size_bytes})) {
+    if (!OFF_PUSH(spill->mappings, (off_spill_mapping){address, size_bytes, spill->size_bytes, false})) {
         munmap(address, size_bytes);
         return ENOMEM;
     }

@@ -31,6 +31,22 @@ void off_spill_end_store(off_spill *spill);
 bool off_spill_unmap_pages(off_spill *spill);
 void off_spill_drop_pages(off_spill *spill);
 
+/* spill_views.c. These find the spill file by an address in one of its mappings. */
+
+/* Maps a home a second time, over the memory at `at` or, if that is NULL, anywhere. NULL, with errno set, if it fails.
+ */
+char *off_spill_open_window(const char *home, int64_t size_bytes, char *at);
+/* Without `unmaps`, the caller puts something else in its place. */
+void off_spill_close_window(char *window, bool unmaps);
+bool off_spill_is_window(const char *address);
+bool off_spill_has_room_for_window(void);
+
+/* A forked child sees the file as it changes, and its own writes are private. After this call, and until the copies
+ * are forgotten, it sees instead a file that has nothing but what was so copied. After a failure it can read nothing.
+ */
+offrt_status off_spill_copy_for_child(const char *address, int64_t size_bytes, offrt_error *err);
+void off_spill_forget_copies(void);
+
 /* 0 if the folder is unusable. */
 int64_t off_spill_free_bytes(const off_spill *spill);
 

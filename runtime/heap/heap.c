@@ -224,19 +224,65 @@ int off_heap_memalign(void **out, size_t alignment, size_t size_bytes) {
     return fresh ? 0 : posix_memalign(out, alignment, size_bytes);
 }
 
+/* Takes it out of those that are allocated. NULL if it is none of them. */
+static block *withdraw(void *address) {
+    block *const *node = tfind(&(block){.address = address}, &heap.allocated, by_address);
+    block *found = node ? *node : NULL;
+    if (found) {
+        tdelete(found, &heap.allocated, by_address);
+        heap.usage.allocated_bytes -= found->size_bytes;
+    }
+    return found;
+}
+
 static bool take_back(void *address) {
     lock();
-    block *const *node = tfind(&(block){.address = address}, &heap.allocated, by_address);
-    block *freed = node ? *node : NULL;
+    block *freed = withdraw(address);
     if (freed) {
-        tdelete(freed, &heap.allocated, by_address);
-        heap.usage.allocated_bytes -= freed->size_bytes;
         heap.cached_bytes += freed->size_bytes;
         TAILQ_INSERT_HEAD(&heap.cache, freed, link);
         trim(0);
     }
     unlock();
     return freed;
+}
+
+bool off_heap_holds(void *address) {
+    lock();
+    bool found = tfind(&(block){.address = address}, &heap.allocated, by_address);
+    unlock();
+    return found;
+}
+
+void off_heap_disown(void *address) {
+    lock();
+    free(withdraw(address));
+    unlock();
+}
+
+/* A huge page at a time, as in move_pages. Each is replaced at once, so a reader never finds a gap. */
+bool off_heap_relocate(void *address, int64_t size_bytes, void *to) {
+    lock();
+    block *ours = withdraw(address), *moved = ours ? ours : malloc(sizeof *moved);
+    int64_t mapped_bytes = off_round_up(size_bytes, getpagesize());
+    for (int64_t done = 0; done < mapped_bytes; done += HUGE_PAGE_BYTES) {
+        size_t size = (size_t)off_min(HUGE_PAGE_BYTES, mapped_bytes - done);
+        char *from = (char *)address + done, *target = (char *)to + done;
+        if (ours && mremap(from, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, target) == target)
+            continue;
+        if (mmap(target, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == target)
+            memcpy(target, from, (size_t)off_min((int64_t)size, size_bytes - done));
+        if (ours)
+            munmap(from, size);
+    }
+    if (moved)
+        *moved = (block){.address = to, .size_bytes = mapped_bytes};
+    if (moved && tsearch(moved, &heap.allocated, by_address))
+        heap.usage.allocated_bytes += mapped_bytes;
+    else
+        free(moved);
+    unlock();
+    return ours;
 }
 
 void off_heap_free(void *address) {

@@ -6,6 +6,7 @@
 #ifndef OFF_HEAP_H
 #define OFF_HEAP_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -15,6 +16,14 @@
 /* Replacements for posix_memalign and free. off_heap_free takes blocks of either. */
 int off_heap_memalign(void **out, size_t alignment, size_t size_bytes);
 void off_heap_free(void *block);
+
+/* Whether an allocated block starts there. */
+bool off_heap_holds(void *block);
+/* The caller has mapped something else over an allocated block, and unmaps that itself. Accepts NULL. */
+void off_heap_disown(void *block);
+/* Puts a block's contents at addresses that the caller has mapped, and that become a block of the heap. True if it was
+ * one itself, which is then gone; any other is only copied. */
+bool off_heap_relocate(void *block, int64_t size_bytes, void *to);
 
 /* The cache is kept small enough for the process to stay within `target_bytes`, assuming that at least `base_bytes`
  * lie outside the heap. With a target of 0 the heap never holds more than was once allocated at the same time. */

@@ -9,6 +9,12 @@
  */
 bool off_redirect(const char *library, const char *symbol, void (*replacement)(void));
 
+/* The same in those of the `latest` libraries to be loaded that are linked against that one. Unless those are all
+ * there are, it is no failure if none has the symbol. */
+bool off_redirect_users(const char *library, long long latest, const char *symbol, void (*replacement)(void));
+/* How many have been loaded so far. */
+long long off_library_loads(void);
+
 /* Rewrites one function pointer among that library's relocated constants, such as an entry of a virtual table. */
 bool off_redirect_entry(const char *library, void (**entry)(void), void (*replacement)(void));
 

@@ -133,7 +133,8 @@ OFFRT_API offrt_status offrt_keep_timeline(offrt *rt, offrt_error *err);
 /* The run's statistics as a JSON object, which the caller frees with free(). NULL if memory ran out. */
 OFFRT_API char *offrt_stats(offrt *rt);
 
-/* Brings every buffer back to the device, whatever the limit. Fails if one is pinned at its home. */
+/* Brings every buffer back to the device, whatever the limit. One that is pinned at its home stays there, and
+ * makes it fail with OFFRT_CLIENT. */
 OFFRT_API offrt_status offrt_restore(offrt *rt, offrt_error *err);
 
 /* Removes all buffers and frees the runtime. Buffers that are away lose their data. Accepts NULL. */

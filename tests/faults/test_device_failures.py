@@ -5,7 +5,7 @@ import itertools
 import mock_gpu
 import pytest
 import torch
-from offplan._memory import devices as _devices
+from offplan._memory import devices
 from survivor import Fault, Survivor
 
 STEPS = 12
@@ -17,7 +17,7 @@ class Full(Fault):
     lingers = False
 
     def arm(self, step):
-        owner = _devices.Device
+        owner = devices.Device
         allocate, count = owner.allocate, itertools.count()
 
         def fail_late(*arguments):

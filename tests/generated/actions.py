@@ -1,9 +1,13 @@
 """What a generated script does besides training. An action gets the loop and its event, and runs without gradients."""
 
 import copy
+import ctypes
 import gc
+import inspect
 import io
 import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from harness import DEVICE, digest, placed
@@ -19,6 +23,14 @@ def over_storage(tensor):
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
+def at_address(tensor):
+    """As an extension keeps one: nothing but a number leads to the memory."""
+    memory = (ctypes.c_char * tensor.untyped_storage().nbytes()).from_address(tensor.untyped_storage().data_ptr())
+    memory.owner = tensor.untyped_storage()
+    values = torch.frombuffer(memory, dtype=tensor.dtype)
+    return values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 ALIASES = {
     "itself": lambda tensor: tensor,
     ".data": lambda tensor: tensor.data,
@@ -27,6 +39,7 @@ ALIASES = {
     "its storage": over_storage,
     "NumPy": lambda tensor: tensor.detach().numpy(),
     "DLPack": lambda tensor: torch.from_dlpack(tensor.detach()),
+    "its address": at_address,
 }
 TARGETS = {
     "weights": lambda loop: list(loop.model.parameters()),
@@ -59,22 +72,25 @@ def write(loop, event):
 
 
 def replace(loop, event):
-    """Not activations: under any saved-tensor hook, backward does not see their `.data` reassigned."""
-    for tensor in () if event.target == "activations" else targets(loop, event):
+    for tensor in targets(loop, event):
         tensor.data = tensor.data * 0.9375
 
 
 def grow_storages(loop, event):
+    """Not beside a kept address, which that would leave dangling in a plain run too."""
+    keeps_addresses = any(other.alias == "its address" for other in loop.scenario.events)
     for storage in (tensor.untyped_storage() for tensor in targets(loop, event)):
-        if storage.resizable():
+        if storage.resizable() and not keeps_addresses:
             storage.resize_(storage.nbytes() + 64)
 
 
 def in_forked_child(loop, event):
-    """The child's reads are current, and its writes are its own."""
-    source, sink = os.pipe()
+    """The child reads at the end of the next step, and finds what was there at the fork. Its writes are its own."""
+    (source, sink), (awaited, go) = os.pipe(), os.pipe()
     if (pid := os.fork()) == 0:
         try:
+            os.close(go)
+            os.read(awaited, 1)
             found = digest(targets(loop, event))
             for tensor in targets(loop, event):
                 tensor.data.zero_()
@@ -82,8 +98,61 @@ def in_forked_child(loop, event):
         finally:
             os._exit(0)
     os.close(sink)
-    with open(source) as answer:
-        loop.see(answer.read(), os.waitpid(pid, 0)[1])
+    os.close(awaited)
+
+    def finish():
+        os.write(go, b"!")
+        os.close(go)
+        with open(source) as answer:
+            loop.see(answer.read(), os.waitpid(pid, 0)[1])
+
+    loop.later.append((loop.step + 1, finish))
+
+
+def read_on_a_thread(loop, event):
+    """A pool copies frozen tensors, which move like any others, until the end of the step."""
+    frozen = loop.kept.setdefault("frozen", placed(torch.nn.Linear(300, 300)).requires_grad_(False))
+    loop.see(frozen(torch.ones(event.number + 1, 300, device=DEVICE)))
+    pool = ThreadPoolExecutor(1)
+    copies = pool.map(torch.sum, [frozen.weight, *frozen.state_dict().values()] * 200)
+    loop.later.append((loop.step, lambda: (loop.see(torch.stack(list(copies))), pool.shutdown())))
+
+
+def save_on_signals(loop, _event):
+    """A timer's handler looks at the optimizers until the end of the step."""
+    found = set()
+
+    def look(*_):
+        found.add(repr([[len(group["params"]) for group in o.state_dict()["param_groups"]] for o in optimizers]))
+
+    def finish():
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        loop.see(sorted(found))
+
+    optimizers = loop.optimizers
+    if not any(other.action is add_a_block for other in loop.scenario.events):
+        look()
+        signal.signal(signal.SIGPROF, look)
+        signal.setitimer(signal.ITIMER_PROF, 0.002, 0.002)
+        loop.later.append((loop.step, finish))
+
+
+def patch_optimizer_class(loop, event):
+    """Each call of the patch counts, and scales all gradients by their common norm."""
+    if event in loop.kept or not loop.optimizers:
+        return
+    loop.kept[event] = calls = []
+    kind = type(loop.optimizers[0])
+    original = inspect.unwrap(kind.step)
+
+    @torch.no_grad()
+    def step(self, *args):
+        calls.append(None)
+        torch.nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], 0.1 / len(calls))
+        return original(self, *args)
+
+    kind.step = step
+    loop.optimizers = [kind([p for g in loop.optimizers[0].param_groups for p in g["params"]]), *loop.optimizers[1:]]
 
 
 def average(loop, event):
@@ -163,8 +232,9 @@ def fail(*_):
 ON_ALIASES = (read, write)
 ON_TENSORS = (replace, grow_storages, in_forked_child)
 AT_ANY_MOMENT = (*ON_ALIASES * 5, *ON_TENSORS, average, run_a_copy, fail, fail, collect_garbage)
-CPU_ONLY = (in_forked_child, "NumPy")  # Neither can reach a GPU's memory.
+AT_ANY_MOMENT += (read_on_a_thread, save_on_signals)
+CPU_ONLY = (in_forked_child, "NumPy", "its address")  # None can reach a GPU's memory.
 BETWEEN_STEPS = (
     *(evaluate, save_and_roll_back, freeze_or_thaw, reorder_blocks, skip_a_block, add_a_block),
-    *(change_length, change_accumulation, change_optimizer, convert),
+    *(change_length, change_accumulation, change_optimizer, convert, patch_optimizer_class),
 )

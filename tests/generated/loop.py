@@ -44,6 +44,7 @@ class Loop:
         self.length, self.passes = scenario.length, scenario.passes
         self.step, self.moment = 0, ""
         self.activations, self.kept, self.seen = [], {}, []
+        self.later = []  # What is to be done at the end of a step, after that step's number.
 
     def see(self, *values):
         self.seen.append((f"step {self.step}, {self.moment}", digest(values)))
@@ -93,6 +94,11 @@ class Loop:
         self.model.zero_grad(set_to_none=not self.scenario.keeps_gradients)
         self.reach("after the step")
 
+    def finish_until(self, step):
+        due, self.later = [work for at, work in self.later if at <= step], [e for e in self.later if e[0] > step]
+        for work in due:
+            work()
+
     def run(self):
         for self.step in range(STEPS):
             try:
@@ -103,6 +109,9 @@ class Loop:
                 if "modified by an inplace operation" not in str(error) and "modified inplace" not in str(error):
                     raise
                 self.seen.append((f"step {self.step}", FAILED, "a saved tensor was modified"))
+            finally:
+                self.finish_until(self.step)
+        self.finish_until(STEPS)
         self.moment = "at the end"
         self.see(self.model, self.optimizers, [p.grad for p in self.model.parameters()])
         return self.seen

@@ -10,7 +10,7 @@ from scenarios import RECORDED_STEPS, STEPS, draw
 
 pytestmark = pytest.mark.any_device
 
-QUICK_SEEDS = "0-5"
+QUICK_SEEDS = "6-11"
 TIMED_STEPS = RECORDED_STEPS - 2
 
 

@@ -6,14 +6,14 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from gpu_scripts import STEPS, Training, random_batch
-from offplan._torch import tensors as _private
+from offplan import _torch
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 
 def join():
     """No launcher is there to merge the ranks' profiles, so this one records as if it were alone."""
-    mock.patch("offplan._features.parallel.company.current", lambda: None).start()
+    mock.patch("offplan._torch.ranks.current", lambda: None).start()
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=2)
 
 
@@ -29,7 +29,7 @@ def accumulate_and_clip(see, training, before_pass=lambda last: None):
         optimizer.zero_grad()
         training.losses.append(loss.detach())
     with torch._C.DisableTorchFunction():  # Or it would count as the start of a further, unusual step.
-        see(training.losses, [_private.local(parameter.detach()) for parameter in model.parameters()])
+        see(training.losses, [_torch.local(parameter.detach()) for parameter in model.parameters()])
 
 
 def replicated(see, views=False):

@@ -163,7 +163,7 @@ def kept_activations(see):
         see([output.detach().clone() for output in kept])
 
     training.model.register_forward_hook(read)
-    with mock.patch("offplan._memory.buffers.IDLE_TICKS", 2):
+    with mock.patch("offplan._memory.registry.IDLE_TICKS", 2):
         training.run(lambda: (read(), kept.clear()))
 
 

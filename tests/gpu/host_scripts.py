@@ -10,8 +10,8 @@ from unittest import mock
 
 import torch
 from gpu_scripts import refuse_pinning
-from offplan._features.host import memory as _host_memory
-from offplan._step import run as _session
+from offplan._features.host import memory
+from offplan._session.session import Session
 from torch import nn
 
 WIDTH, BATCH, LAYERS, STEPS = 192, 8, 4, 4
@@ -217,8 +217,8 @@ def closed(**options):
     t = Training(**options)
 
     def step(number):
-        if number == 2 and _session.Session.current:
-            _session.Session.current.close()
+        if number == 2 and Session.current:
+            Session.current.close()
         t.step()
 
     result = t.run(step)
@@ -227,15 +227,15 @@ def closed(**options):
 
 def closed_within_a_step(**options):
     """As a signal handler might, while the host is at work on a home."""
-    t, home_of = Training(**options), _host_memory.home_of
+    t, home_of = Training(**options), memory.home_of
 
     def close_meanwhile(*args):
         home = home_of(*args)
-        _session.Session.current.close()
+        Session.current.close()
         return home
 
     def step(number):
-        with mock.patch.object(_host_memory, "home_of", close_meanwhile if number == 2 else home_of):
+        with mock.patch.object(memory, "home_of", close_meanwhile if number == 2 else home_of):
             t.step()
 
     return t.run(step)

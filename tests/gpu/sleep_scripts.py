@@ -4,14 +4,13 @@ import mock_gpu
 import offplan
 import torch
 from gpu_scripts import Training, alternating_streams, refuse_pinning
-from offplan import _native
-from offplan._torch import tensors as _private
+from offplan import _native, _torch
 
 
 def on_device_bytes(training):
     """Of the large weights and their state. `data_ptr` would count as a write."""
     tensors = [*(weight for weight in training.model.parameters() if weight.dim() == 2), *training.state()]
-    places = [_native.peek(_private.storage_key(tensor)) for tensor in tensors]
+    places = [_native.peek(_torch.storage_key(tensor)) for tensor in tensors]
     return sum(size for address, _, size in places if mock_gpu.is_device_memory(address))
 
 

@@ -18,7 +18,7 @@ import torch
 from harness import Stages, execute
 from host_scripts import LAYERS, STEPS, WIDTH, Normalised
 from mock_gpu import LATE, RANDOM
-from offplan._features.host import memory as _host_memory
+from offplan._features.host import memory
 
 pytestmark = [pytest.mark.cuda, pytest.mark.any_version]
 
@@ -26,7 +26,7 @@ RECORDINGS = {"kernel": {}, "bfloat16": {"dtype": torch.bfloat16}, "whole": {"ma
 WEIGHT_BYTES = 4 * WIDTH * WIDTH
 
 
-def home_declared(*args, home_of=_host_memory.home_of):
+def home_declared(*args, home_of=memory.home_of):
     """The mock does not see the host's kernels by itself."""
     home = home_of(*args)
     if home is not None:
@@ -36,7 +36,7 @@ def home_declared(*args, home_of=_host_memory.home_of):
 
 def as_script(function):
     def script(see):
-        with mock.patch.object(_host_memory, "home_of", home_declared):
+        with mock.patch.object(memory, "home_of", home_declared):
             see.notes["result"] = function()
 
     return script

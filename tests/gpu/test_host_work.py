@@ -9,9 +9,8 @@ import pytest
 import torch
 from harness import Stages, assert_on_plan
 from models import Net, train
-from offplan._memory import buffers as _buffers
-from offplan._step import norms as _norms
-from offplan._step import updates as _updates
+from offplan._memory import buffers
+from offplan._step import norms, updates
 
 pytestmark = [pytest.mark.cuda, pytest.mark.any_version]
 
@@ -39,7 +38,7 @@ def counting(see):
         calls.clear()
 
     model = Net(LAYERS)
-    with counted(_updates, "step_on"), counted(_norms, "circumstances"), counted(_buffers.Buffer, "must_stay"):
+    with counted(updates, "step_on"), counted(norms, "circumstances"), counted(buffers.Buffer, "pinned"):
         train(see, model, before=clip, after=note)
 
 
@@ -68,7 +67,7 @@ def test_no_norm_is_taken_early_of_a_gradient_that_stays(runs):
 def test_moves_of_ordinary_tensors_ask_python_nothing(runs):
     _, tight, _ = runs
     assert tight.stats["fetched_bytes"]["state"] > 0
-    assert tight.notes["calls"]["must_stay"] < LAYERS
+    assert tight.notes["calls"]["pinned"] < LAYERS
 
 
 def test_full_collections_are_rarer_only_while_a_gpu_is_open(runs):

@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from harness import Stages, execute
 from models import Net, batch, train
-from offplan import _native
-from offplan._memory import reads as _reads
-from offplan._torch import tensors as _private
+from offplan import _native, _torch
+from offplan._memory import reads
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 pytestmark = pytest.mark.cuda
@@ -19,18 +18,18 @@ pytestmark = pytest.mark.cuda
 
 def marked(*tensors):
     for tensor in tensors:
-        _private.watch(tensor.untyped_storage())
+        _torch.watch(tensor.untyped_storage())
     return tensors
 
 
 def marks(tensors):
-    return [_private.is_watched(_private.storage_key(tensor)) for tensor in tensors]
+    return [_torch.is_watched(_torch.storage_key(tensor)) for tensor in tensors]
 
 
 def test_a_mark_keeps_the_address_and_the_device():
     def script(_):
         (tensor,) = marked(torch.ones(1 << 14, device="cuda"))
-        key, copied = _private.storage_key(tensor), mock_gpu.stats()["on_device_bytes"]
+        key, copied = _torch.storage_key(tensor), mock_gpu.stats()["on_device_bytes"]
         address = _native.peek(key)[0]
         assert marks([tensor]) == [True] and tensor.untyped_storage().device == tensor.device
         tensor.add_(1)
@@ -43,7 +42,7 @@ def test_a_mark_keeps_the_address_and_the_device():
 def test_attention_leaves_the_marks_of_its_inputs(backend):
     def script(see, spared=True):
         if spared:
-            _reads.spare_marks()
+            reads.spare_marks()
         inputs = [torch.randn(2, 2, 64, 32, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in "qkv"]
         with sdpa_kernel(backend):
             (output,) = marked(F.scaled_dot_product_attention(*marked(*inputs), is_causal=True, dropout_p=0.1))
@@ -61,7 +60,7 @@ def test_aliases_keep_what_tensors_have_in_common():
     def script(_):
         whole, other = torch.ones(4, 64, device="cuda"), torch.ones(64, device="cuda")
         (row,) = marked(whole[1])
-        first, second, third, same = _reads.unmarked([whole, whole, row, other])
+        first, second, third, same = reads.unmarked([whole, whole, row, other])
         assert first is second and same is other and third.untyped_storage() is first.untyped_storage()
         assert third.data_ptr() == first.data_ptr() + 256 and marks([whole, first]) == [True, False]
 
@@ -93,9 +92,9 @@ def test_a_twin_is_parted_on_the_stream_of_the_write():
         _native.part_twins_in_order()
         with torch.cuda.stream(torch.cuda.Stream()):
             tensor = torch.full((1 << 16,), 2.0, device="cuda")
-            twin = _private.twin(tensor.untyped_storage())
+            twin = _torch.twin(tensor.untyped_storage())
             tensor.add_(1)
-            assert (tensor.mean(), _private.view(twin, like=tensor).mean()) == (3, 2)
+            assert (tensor.mean(), _torch.view(twin, like=tensor).mean()) == (3, 2)
 
     execute(script)
 
@@ -104,7 +103,7 @@ def test_replays_start_no_thread_and_leave_autograds_order_alone(folder):
     def script(see):
         model = Net().cuda()
         numbers = []
-        model.embed.weight.register_hook(lambda _: numbers.append(_private.forward_node()))
+        model.embed.weight.register_hook(lambda _: numbers.append(_torch.forward_node()))
         train(see, model, data=lambda step: batch(step).cuda())
         see(numbers, [thread.name for thread in threading.enumerate() if "Dummy" not in thread.name])
 
@@ -144,7 +143,7 @@ def test_triton_clears_only_the_marks_of_what_it_may_write(tmp_path, monkeypatch
         import triton
         import triton_kernels as kernels
 
-        _reads.spare_marks()
+        reads.spare_marks()
         compile_only(triton)
         for name, (kernel, extra) in kernels.CASES.items():
             tensors = marked(*(torch.ones(256, device="cuda") for _ in range(3)))

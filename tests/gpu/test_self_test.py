@@ -4,15 +4,14 @@ import pytest
 import torch
 from harness import Stages
 from models import Net, batch, train
-from offplan import _native
-from offplan._memory import writes as _writes
-from offplan._torch import tensors as _private
+from offplan import _native, _torch
+from offplan._memory import writes
 
 pytestmark = pytest.mark.cuda
 
 
 def blind_to_list_kernels():
-    _writes.needs_watch = lambda _: False
+    writes.needs_watch = lambda _: False
 
 
 def deaf_to_repointing():
@@ -20,11 +19,11 @@ def deaf_to_repointing():
 
 
 def without_marks():
-    _private.watch = lambda _: None
+    _torch.watch = lambda _: None
 
 
 def with_twins_that_never_part():
-    _private.twin = lambda storage: storage
+    _torch.twin = lambda storage: storage
 
 
 @pytest.mark.parametrize(

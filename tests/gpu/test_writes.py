@@ -7,10 +7,9 @@ import pytest
 import torch
 from harness import Stages, execute
 from models import Net, batch, train
-from offplan import _native
-from offplan._memory import writes as _writes
-from offplan._torch import operators as _private_operators
-from offplan._torch import tensors as _private
+from offplan import _native, _torch
+from offplan._memory import writes
+from offplan._torch import operators
 from torch import nn
 
 pytestmark = pytest.mark.cuda
@@ -51,21 +50,21 @@ def keeps_mark(operator):
             written = [values[argument.name] for argument in arguments if argument.is_write]
             written = [value[0] if isinstance(value, list) else value for value in written if value is not None]
             for tensor in written:
-                _private.watch(tensor.untyped_storage())
+                _torch.watch(tensor.untyped_storage())
             positional = [values.pop(argument.name) for argument in arguments if not argument.kwarg_only]
             operator(*positional, **values)
         except (RuntimeError, KeyError, TypeError, ValueError, IndexError):
             continue
-        return any(_private.is_watched(_private.storage_key(tensor)) and tensor.numel() for tensor in written)
+        return any(_torch.is_watched(_torch.storage_key(tensor)) and tensor.numel() for tensor in written)
     return None
 
 
 def in_place_operators():
     """Other operators with a written argument resize it to the result, and some libraries that they call are absent."""
-    for operator, _ in _private_operators.mutating(None, built_in=True):
+    for operator, _ in operators.mutating(None, built_in=True):
         name = operator.name().partition(".")[0]
         changes_values = torch.Tag.inplace_view not in operator.tags and name not in {
-            *_writes.BOOKKEEPING,
+            *writes.BOOKKEEPING,
             "aten::requires_grad_",
         }
         if operator.namespace == "aten" and name.endswith("_") and changes_values:
@@ -75,7 +74,7 @@ def in_place_operators():
 def sweep(watched):
     def script(see):
         if watched:
-            _writes.watcher.start(on_gpu=True)
+            writes.watcher.start(on_gpu=True)
         verdicts = {operator.name(): keeps_mark(operator) for operator in in_place_operators()}
         see.notes["ran"] = [name for name, verdict in verdicts.items() if verdict is not None]
         see.notes["blind"] = [name for name, verdict in verdicts.items() if verdict]
@@ -96,15 +95,13 @@ def test_the_sweep_finds_the_list_kernels_when_nothing_watches_them():
 
 def test_every_other_operator_with_a_written_argument_is_watched_or_iterated():
     def script(see):
-        _writes.watcher.start(on_gpu=True)
-        unwatched = [
-            op for op, _ in _private_operators.mutating(None, True) if op.name() not in _writes.watcher.watches
-        ]
+        writes.watcher.start(on_gpu=True)
+        unwatched = [op for op, _ in operators.mutating(None, True) if op.name() not in writes.watcher.watches]
         outs = [op for op in unwatched if op.namespace == "aten" and not op.name().partition(".")[0].endswith("_")]
         pointwise = [op for op in outs if torch.Tag.pointwise in op.tags]
         see.notes["blind"] = [op.name() for op in pointwise if keeps_mark(op)]
-        rest = [op for op in outs if op not in pointwise and not _private_operators.is_composite(op)]
-        see.notes["rest"] = {op.name().partition(".")[0] for op in rest} - _writes.ITERATED - _writes.BOOKKEEPING
+        rest = [op for op in outs if op not in pointwise and not operators.is_composite(op)]
+        see.notes["rest"] = {op.name().partition(".")[0] for op in rest} - writes.ITERATED - writes.BOOKKEEPING
         see.notes["tried"] = len(pointwise)
 
     notes = execute(script, gpu={"values": 0, "bool": 1}).notes
@@ -114,11 +111,11 @@ def test_every_other_operator_with_a_written_argument_is_watched_or_iterated():
 
 def scale_unseen(tensor):
     """As a kernel that no schema describes, and that was given a const pointer."""
-    address, _, size = _native.peek(_private.storage_key(tensor))
+    address, _, size = _native.peek(_torch.storage_key(tensor))
     storage = torch.UntypedStorage(0, device="cuda")
-    _native.repoint(_private.key_of(storage), address, size)
+    _native.repoint(_torch.key_of(storage), address, size)
     with torch._C._DisableTorchDispatch():
-        _private.view(storage, like=tensor).mul_(0.99)
+        _torch.view(storage, like=tensor).mul_(0.99)
 
 
 def optimizing(make, before=None):

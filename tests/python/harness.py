@@ -26,8 +26,10 @@ import mock_gpu
 import torch
 import torch._dynamo  # Optimizers import it, which takes a second each time.
 from mock_gpu import DEVICE, placed  # noqa: F401 (for the tests)
-from offplan._session import launch as _launch
-from offplan._step import ticks as _ticks
+from offplan import _native
+from offplan._session import launch
+from offplan._step import ticks
+from offplan._torch import operators
 
 MIB = 1 << 20
 TIMEOUT_S = 300
@@ -36,6 +38,12 @@ TRANSFERS_ONLY = ("--set", "recompute=false")
 
 # Some imports ask whether CUDA is available. Once the driver has answered, no fork can use it.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# In a fork this would page in parts of the libraries, which a real process has had since they were loaded.
+_native.watch_threads(False)
+
+if mock_gpu.PRESENT:  # Each takes half a second, and would give the same in every fork.
+    list(operators.mutating(None, built_in=True))
+    _native.host_calibrate = mock.Mock(return_value=_native.host_calibrate(1))
 
 
 def status_bytes(key):
@@ -90,13 +98,13 @@ def _child(script, settings, gpu, result, messages):
     _shed_inheritance()
     if mock_gpu.PRESENT:
         mock_gpu.configure(**gpu)
-        mock.patch.object(_ticks, "GPU_SLICE_BYTES", GPU_SLICE_BYTES).start()
+        mock.patch.object(ticks, "GPU_SLICE_BYTES", GPU_SLICE_BYTES).start()
     torch.manual_seed(0)
     torch.set_num_threads(1)
     outcome = Outcome()
     try:
         if settings is not None:
-            _launch.start(settings, lambda _: None)
+            launch.start(settings, lambda _: None)
         script(outcome)
     except SystemExit:
         pass

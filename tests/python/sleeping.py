@@ -6,8 +6,7 @@ import mmap
 import mock_gpu
 import torch
 from models import Net, batch
-from offplan import _native
-from offplan._torch import tensors as _private
+from offplan import _native, _torch
 
 
 def built(tied=False, **shape):
@@ -51,7 +50,7 @@ def cached_spill_bytes():
 def places(tensors):
     """Whether each tensor that can move is at its home. `data_ptr` would count as a write."""
     mappings, tensors = spill_mappings(), (getattr(tensor, "_local_tensor", tensor) for tensor in tensors)
-    storages = [_native.peek(_private.storage_key(tensor)) for tensor in tensors]
+    storages = [_native.peek(_torch.storage_key(tensor)) for tensor in tensors]
     addresses = [address for address, _, size in storages if size >= 4096]
     if mock_gpu.PRESENT:
         return [not mock_gpu.is_device_memory(address) for address in addresses]

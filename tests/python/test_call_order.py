@@ -9,8 +9,8 @@ import pytest
 import torch
 from harness import assert_on_plan, execute
 from models import Net, batch, train
-from offplan._step import turn as _turn
-from offplan._step.run import Session
+from offplan._session.session import Session
+from offplan._step import turn
 from torch import nn
 
 # What a script may do before its first step, given its model, and a frozen one of the same shape.
@@ -163,32 +163,30 @@ def test_a_thread_that_came_first_gives_way_to_the_one_that_trains(stages, train
     assert_on_plan(run)
 
 
-def test_weights_that_the_first_thread_is_still_loading_stay_in_place(stages):
-    def script(_see):
-        weights, busy = [], True
+def test_weights_that_the_first_thread_is_still_loading_lose_no_write(stages):
+    def script(see):
+        weights, writes, busy = [], [0], True
 
         def load():
-            weights.append(nn.Linear(256, 256).weight.requires_grad_(False).zero_())
+            weights.append(nn.Linear(1024, 1024).weight.requires_grad_(False).zero_())
             while busy:
                 weights[0].add_(1)
+                writes[0] += 1
 
-        def look(_step):
-            moves.add(Session.current.ticker.buffers.find(weights[0]).moves)
-            assert len(moves) == 1
-
-        moves, thread = set(), threading.Thread(target=load)
+        thread = threading.Thread(target=load)
         thread.start()
         while not weights:
             time.sleep(0.01)
         try:
-            moves.add(Session.current.ticker.buffers.find(weights[0]).moves)
-            train(lambda *_: None, Net(1), before=look)
+            train(lambda *_: None, Net(1))
         finally:
             busy = False
             thread.join()
+            see.notes.update(moves=Session.current.ticker.buffers.find(weights[0]).moves, writes=writes[0])
+            see.notes["values"] = weights[0].unique().tolist()
 
-    stages.record(script)
-    assert stages.profile.exists()
+    notes = stages.record(script).notes
+    assert notes["moves"] and notes["values"] == [notes["writes"]]
 
 
 def test_a_worker_does_not_wait_for_the_call_that_is_waiting_for_it(stages, monkeypatch):
@@ -202,6 +200,6 @@ def test_a_worker_does_not_wait_for_the_call_that_is_waiting_for_it(stages, monk
         with torch.no_grad():
             see([model(batch(step)) for step in range(3)])
 
-    monkeypatch.setattr(_turn.Turn, "await_end_of_call", lambda _: pytest.fail("it waited"))
+    monkeypatch.setattr(turn.Turn, "await_end_of_call", lambda _: pytest.fail("it waited"))
     stages.record(script)
     assert stages.profile.exists()

@@ -15,7 +15,7 @@ from harness import DEVICE, MIB, Stages, assert_on_plan, digest, execute, placed
 from inferring import Decoder, Pipeline, Stack, Tagger, generate
 from models import Net, batch, train
 from offplan import _native
-from offplan._memory import devices as _devices
+from offplan._memory import devices
 
 pytestmark = pytest.mark.any_device
 
@@ -212,7 +212,7 @@ def test_a_plan_for_a_gpu_says_that_it_goes_unused(decoder, monkeypatch, has_gpu
     decoder.generate()
     figures = _native.read_plan(bytes(decoder.plan))[1:]
     monkeypatch.setattr(_native, "read_plan", lambda _: ("cuda", *figures))
-    monkeypatch.setattr(_devices, "gpu_may_be_used", lambda: has_gpu)
+    monkeypatch.setattr(devices, "gpu_may_be_used", lambda: has_gpu)
     lines = decoder.run(script).messages.splitlines()
     assert len(lines) == 2
     assert "the plan is for the cuda device, and the model is on cpu" in lines[-1 if has_gpu else 0]

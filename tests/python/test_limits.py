@@ -8,7 +8,7 @@ import torch
 from harness import MIB, assert_on_plan, assert_within_limit, execute, status_bytes
 from models import Net, batch, train
 from offplan._memory.buffers import ACTIVATION
-from offplan._step.run import Session
+from offplan._session.session import Session
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

@@ -11,7 +11,7 @@ import torch
 from harness import Stages, execute
 from models import Net, batch, train
 from offplan._memory.buffers import Buffer
-from offplan._step import ticks as _ticks
+from offplan._step import ticks
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def stages(folder):
 def plan(stages):
     """With small slices, the smallest limit has too little room for all of the weights or all of the state."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_ticks, "CPU_SLICE_BYTES", 1 << 18)
+        patch.setattr(ticks, "CPU_SLICE_BYTES", 1 << 18)
         stages.record(lambda see: train(see, Net()))
         stages.generate()
         yield stages.plan

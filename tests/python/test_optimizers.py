@@ -7,7 +7,7 @@ import torch
 from harness import DEVICE, assert_on_plan
 from models import Net, batch, train
 from offplan._session.planned import PlannedSession
-from offplan._step.run import Session
+from offplan._session.session import Session
 
 pytestmark = pytest.mark.any_device
 

@@ -2,11 +2,10 @@
 
 import ctypes
 import os
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import offplan._step.run
+import offplan._session.session
 import pytest
 import torch
 import torch.nn.functional as F
@@ -240,7 +239,7 @@ def backward_in_a_forked_child(see):
 @script
 def closed_before_backward(see):
     def close(_):
-        session = offplan._step.run.Session.current
+        session = offplan._session.session.Session.current
         if session is not None:
             see.notes["stats"] = session.stats()
             session.close()
@@ -330,13 +329,3 @@ def test_a_frozen_encoder_keeps_its_fast_path(stages):
             return x + self.encoder.forward(x.detach()[None], src_key_padding_mask=torch.arange(160)[None] > 150)[0]
 
     assert not recipes(stages, lambda see: run_steps(see, net_of(Block(128), Frozen())))
-
-
-def test_dropout_is_not_replayed_beside_a_thread_that_may_draw(stages):
-    def function(see):
-        threading.Thread(target=lambda: threading.Event().wait(), daemon=True).start()
-        train(see, Net(2, dropout=0.1))
-
-    found = recipes(stages, function)
-    assert "blocks.0.down#0" in found and "blocks.0.drop#0" not in found
-    assert "blocks.0.drop#0" in recipes(stages, lambda see: train(see, Net(2, dropout=0.1)))

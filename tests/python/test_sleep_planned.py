@@ -9,7 +9,7 @@ import pytest
 import torch
 from harness import DEVICE, MIB, Stages, assert_on_plan, execute
 from models import batch, train
-from offplan._step import graphs as _graphs
+from offplan._step import graphs
 from sleeping import asleep, built, groups, places, step
 
 pytestmark = pytest.mark.any_device
@@ -145,10 +145,10 @@ def test_a_graph_captured_during_a_sleep_holds_only_what_it_can_use(recorded):
         engine = torch.nn.Linear(256, 256, device=DEVICE)
         step(model, optimizer)
         runtime.sleep()
-        _graphs.before_capture(runtime._session)
+        graphs.before_capture(runtime._session.ticker)
         with torch.no_grad():
             model.head(torch.ones(128, device=DEVICE))
-        _graphs.after_capture(runtime._session)
+        graphs.after_capture(runtime._session.ticker)
         assert asleep(model.parameters()) and not asleep([engine.weight])
         assert runtime.wake().left_bytes == model.head.weight.nbytes
         step(model, optimizer)

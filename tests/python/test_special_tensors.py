@@ -8,7 +8,7 @@ import torch._inductor.compile_fx  # Once, instead of in every run.
 import torch.nn.functional as F
 from harness import assert_on_plan, execute
 from models import Net, train
-from offplan._torch import tensors as _private
+from offplan import _torch
 from torch import nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
@@ -160,13 +160,13 @@ RESIZES = {
 @pytest.mark.parametrize("watch_again", [False, True])
 def test_a_watched_storage_can_be_resized_and_written(resize, watch_again):
     def script(see):
-        _private.probe()
+        _torch.probe()
         tensor = torch.ones(800)
-        _private.watch(tensor.untyped_storage())
+        _torch.watch(tensor.untyped_storage())
         RESIZES[resize](tensor)
         if watch_again:
-            _private.watch(tensor.untyped_storage())
+            _torch.watch(tensor.untyped_storage())
         see.notes["sum"] = tensor[:800].mul_(2).sum().item()
-        see.notes["watched"] = _private.is_watched(_private.storage_key(tensor))
+        see.notes["watched"] = _torch.is_watched(_torch.storage_key(tensor))
 
     assert execute(script).notes == {"sum": 1600, "watched": False}

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from harness import DEVICE, MIB, assert_on_plan, assert_within_limit, execute, placed
 from models import STEPS, Net, batch, train
-from offplan._memory import devices as _devices
-from offplan._step.run import Session
+from offplan._memory import devices
+from offplan._session.session import Session
 
 pytestmark = pytest.mark.any_device
 
@@ -148,6 +148,6 @@ def test_a_constructors_pass_on_the_cpu_does_not_choose_the_device(stages, monke
         assert Session.current.ticker is None
         train(see, model)
 
-    monkeypatch.setattr(_devices, "gpu_may_be_used", lambda: True)
+    monkeypatch.setattr(devices, "gpu_may_be_used", lambda: True)
     assert "recording 4 steps on cpu" in stages.record(script).messages
     assert stages.generate()["stored_bytes"] > 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -32,22 +31,26 @@ class Runtime:
 
     def sleep(self, *, weights: bool = True, gradients: bool = True, state: bool = True, wait: bool = True) -> Move:
         """As `offplan.sleep`, for the model that `load` was given, or else for every model that has been called."""
-        from offplan._features.sleep import requests as _sleep
+        from offplan._features.sleep import requests
 
-        return _sleep.sleep(self._request(weights, gradients, state), wait)
+        return requests.sleep(self._request(weights, gradients, state), wait)
 
     def wake(self, *, weights: bool = True, gradients: bool = True, state: bool = True, wait: bool = True) -> Move:
         """Puts these tensors back where the plan has them."""
-        from offplan._features.sleep import requests as _sleep
+        from offplan._features.sleep import requests
 
-        return _sleep.wake(self._request(weights, gradients, state), wait)
+        return requests.wake(self._request(weights, gradients, state), wait)
 
     def _request(self, weights: bool, gradients: bool, state: bool) -> Request:
-        from offplan._features.sleep import requests as _sleep
+        from offplan._features.sleep import requests
 
         model = None if self._model is None else self._model()
         optimizer = None if self._optimizer is None else self._optimizer()
-        return _sleep.request_of(self._session, model, optimizer, (weights, gradients, state))
+        return requests.request_of(self._session, model, optimizer, (weights, gradients, state))
+
+    def switch(self, plan: str | os.PathLike[str]) -> None:
+        """Puts another plan for the same model in force, between two steps. If that fails, the old one stays."""
+        self._session.switch(os.path.abspath(plan))
 
     def stats(self) -> dict[str, Any]:
         """Measured against predicted peak and step time, bytes moved, stalls, and steps that left the plan."""
@@ -79,9 +82,16 @@ def load(
     """
     from offplan._session.launch import load_plan
 
-    if (slept := sys.modules.get("offplan._features.sleep.requests")) is not None:
-        slept.make_way()
     return Runtime(load_plan(plan, model, optimizer, spill_dir, strict), model, optimizer)
+
+
+def _request_for(
+    model: torch.nn.Module | None, optimizer: torch.optim.Optimizer | None, parts: tuple[bool, bool, bool]
+) -> Request:
+    from offplan._features.sleep import requests
+    from offplan._session.session import Session
+
+    return requests.request_for(Session.current, model, optimizer, parts)
 
 
 def sleep(
@@ -99,9 +109,9 @@ def sleep(
     The tensors can still be read and written, only more slowly. With `wait=False` the copies only start, and the
     memory is returned by the result's `wait`. It works with or without a plan in force.
     """
-    from offplan._features.sleep import requests as _sleep
+    from offplan._features.sleep import requests
 
-    return _sleep.sleep(_sleep.request_for(model, optimizer, (weights, gradients, state)), wait, spill_dir)
+    return requests.sleep(_request_for(model, optimizer, (weights, gradients, state)), wait, spill_dir)
 
 
 def wake(
@@ -117,6 +127,6 @@ def wake(
 
     With `wait=False` the copies only start. The model's next call and the next update wait for what they need.
     """
-    from offplan._features.sleep import requests as _sleep
+    from offplan._features.sleep import requests
 
-    return _sleep.wake(_sleep.request_for(model, optimizer, (weights, gradients, state)), wait)
+    return requests.wake(_request_for(model, optimizer, (weights, gradients, state)), wait)

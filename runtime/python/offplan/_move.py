@@ -15,6 +15,10 @@ class Move:
         self.copied_bytes = self.left_bytes = 0
         self._steps: list[Callable[[], None]] = []
 
+    def then(self, step: Callable[[], None]) -> None:
+        """Leaves work for `wait`."""
+        self._steps.append(step)
+
     def wait(self) -> None:
         """Ends the move. A sleep has then returned the memory, and a wake has brought the tensors back."""
         while self._steps:

@@ -1,13 +1,12 @@
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
-from offplan._features.recompute.recipes import Recipe, Snapshot
-from offplan._memory.buffers import Buffer, Registry
-from offplan._memory.devices import Device
+_B = TypeVar("_B", bound=Block)
+_T = TypeVar("_T")
 
 VERSION: str
 MIN_BYTES: int
@@ -16,36 +15,43 @@ WANTS_OPERATIONS: int
 WANTS_TAPE: int
 WANTS_CALLS: int
 WANTS_RECIPE: int
-WANTS_EVERY_TICK: int
 
 class Error(RuntimeError): ...
 
 class Block:
-    """The base of a buffer. Everything starts as zero or None. It calls the buffer's `declare_over` if the storage is
-    no longer what it was, and `must_stay` unless it is sure that only the buffer's own tensors use the storage."""
+    """The base of a buffer. Everything starts as zero or None. It asks the buffer's `pinned` unless it is sure that
+    only the buffer's own tensors use the storage. `inspect` closes the gate."""
 
-    registry: Registry
+    registry: Any
+    handle: int  # The engine's; 0 once it has let go.
+    name: str | None
     kind: int
     key: int
     address: int
     size: int
-    skew: int
-    storage: Callable[[], UntypedStorage | None]
-    savers: set[weakref.ref[Any]]  # One for each tensor on this storage that we hold.
+    skew: int  # The engine moves whole aligned blocks.
+    saver_count: int  # Of the tensors on this storage that we hold.
     own_aliases: int  # Further tensors on its storage that are not the script's, such as FSDP's views of a shard.
+    idle_from: int  # The tick from which an activation may move although the script holds it.
     moves: int
     away: bool
     exposed: bool
     left_exposed: bool  # It has been away while the script held it.
     written: bool  # Since the engine last forgot writes, even if the tape has marked it again.
-    tensor: Callable[[], Tensor | None]  # If it is set, the only one that may have the storage.
-    other_user: threading.Thread | None  # It had this weight before training began, and may be loading it.
+    tensor: Callable[[], Tensor | None]  # A weak reference. If it is set, the only one that may have the storage.
     held: UntypedStorage | None
     block: UntypedStorage | None
-    recipe: Recipe | None
-    snapshot_reference: weakref.ref[Snapshot] | None
+    recipe: Any  # With `drop(buffer)` and `fill(buffer)`.
+    snapshot_reference: weakref.ref[Any] | None  # With `part` and `join` around a move, and `leave_home`.
 
-    def snapshot(self) -> Snapshot | None: ...
+    def __init__(self, registry: Ledger[Any], kind: int, storage: UntypedStorage, /) -> None: ...
+    def follow(self, storage: UntypedStorage, /) -> None: ...
+    def storage(self) -> UntypedStorage | None: ...
+    def snapshot(self) -> Any: ...
+    def holders(self) -> list[Saved]: ...
+    def open_window(self) -> bool:
+        """On the CPU, gives a buffer that is away an address which it can keep. False if it must stay instead."""
+
     def note_writes(self) -> bool:
         """Comes before anyone else marks the storage. False if the buffer is over."""
 
@@ -58,20 +64,98 @@ class Block:
     def move(self, address: int, place: int, /) -> None: ...
     def drop(self) -> None: ...
 
+class Saved:
+    """What autograd holds in place of a tensor. One that Python makes holds a detached alias."""
+
+    tensor: Tensor
+    attributes: dict[str, Any] | None  # Those of the original, unless `tensor` is that itself.
+    born: int  # The tick of the save, for one that is kept.
+    computed: bool
+
+    def __new__(cls, tensor: Tensor, /) -> Saved: ...
+    def attach(self, buffer: Block, /) -> None: ...
+
+class Ledger(Generic[_B]):
+    """The base of the registry. It calls that one's `new_buffer` and `rename`."""
+
+    engine: Engine
+    by_key: dict[int, _B]
+    deaths: list[_B]  # Those that may be over. Filled at any moment and on any thread, and read at the next tick.
+    visited: list[UntypedStorage]  # Kept alive until the engine returns.
+    clock: int
+    thread: int  # The one that ticks, or 0.
+    idle_ticks: int
+    addresses_fixed: bool  # A CUDA graph has captured them.
+
+    def __init__(self, engine: Engine, buffer: type[_B], on_device: UntypedStorage, idle_ticks: int, /) -> None: ...
+    def find(self, tensor: object, /) -> _B | None: ...
+    def find_key(self, key: int, /) -> _B | None: ...
+    def find_all(self, tensors: Iterable[object], /) -> list[_B]: ...
+    def adopt(self, tensor: object, kind: int, name: str | None = None, /) -> _B | None:
+        """The tensor's buffer, which is new if need be. None for tensors that are small, elsewhere or not ordinary."""
+
+    def add(self, buffer: _B, /) -> None: ...
+    def remove(self, buffer: _B, /) -> None: ...
+    def bury(self) -> None: ...
+    def take_kept(self) -> list[Saved]:
+        """The saved activations that have no buffers, because the plan never moves them. The oldest come first."""
+
+class Pacer(Generic[_B]):
+    """The base of the ticker, which supplies what is rare. `names` are those of Models.known."""
+
+    buffers: Any
+    features: Any
+    lock: threading.RLock
+    silent: list[set[str]]  # By kind, the labels of the ticks that the plan has no use for.
+    stack: list[str]
+    owned: list[_B]  # What the module just entered, or the operation under way, uses.
+    unpacked: list[Saved] | None  # If it is a list, each unpack adds to it.
+    deferred: list[Callable[[], None]]  # What was asked for while `inside`.
+    failures: int  # Of calls into the engine.
+    attached: bool
+    inside: bool  # The engine is running, and with it perhaps a signal handler or a finaliser.
+    capturing: bool
+    paused: bool
+
+    def __init__(
+        self, buffers: Ledger[_B], device: object, features: object, lock: threading.RLock, names: Any, gpu: int, /
+    ) -> None: ...
+    def attends(self) -> bool: ...
+    def call(self, function: Callable[..., object], /, *arguments: object) -> None:
+        """The way into the engine for everything but a tick that may move a buffer."""
+
+    def tick(self, kind: int, label: str, uses: Sequence[_B] = (), input_bytes: int = 0, /) -> None: ...
+    def report(self, kind: int, label: str, uses: Sequence[_B], input_bytes: int, /) -> None:
+        """A tick, past the features."""
+
+    def passes_over(self, kind: int, label: str, /) -> bool:
+        """Stands in for a tick that the plan has no use for, while the run needs no guard."""
+
+    def adopt(self, tensor: object, kind: int, name: str | None = None, /) -> _B | None:
+        """As the ledger's, unless the engine is out of reach."""
+
+    def gradient_ready(self, parameter: Tensor, /) -> None: ...
+    def pack(self, tensor: Tensor, /) -> Saved: ...
+    def unpack(self, saved: Saved, /) -> Tensor: ...
+    def enter(self, module: nn.Module, args: object, kwargs: object, /) -> tuple[str, int] | None:
+        """Unless it returns None, `leave` must get that: the name and depth, or -1 for another thread's call."""
+
+    def descend(self, module: nn.Module, name: str, /) -> tuple[str, int]: ...
+    def leave(self, token: tuple[str, int], /) -> None: ...
+
 class Engine:
     """liboffrt, running a plan or, without one, recording. It calls back into `device` and the buffers."""
 
     def __init__(
-        self, device: Device, gpu: int, plan: bytes | None, spill_dir: bytes | None, strict: bool, profiled: bool, /
+        self, device: object, gpu: int, plan: bytes | None, spill_dir: bytes | None, strict: bool, profiled: bool, /
     ) -> None: ...
-    def add(self, buffer: Buffer, kind: int, address: int, size: int, /) -> None: ...
     def name(self, handle: int, name: str, /) -> None: ...
-    def remove(self, buffers: Sequence[Buffer], /) -> None: ...
-    def tick(self, kind: int, label: str, uses: Sequence[Buffer], input_bytes: int, /) -> None: ...
-    def pass_quietly(self, kind: int, label: str, fresh_bytes: int, /) -> bool:
-        """This and the next two are off_schedule's functions of the same names."""
+    def set_plan(self, path: bytes, /) -> None: ...
+    def has_recipes(self) -> bool: ...
+    def saves_in_backward(self) -> bool: ...
+    def may_overlap(self, kind: int, label: str, open_ticks: int, /) -> bool:
+        """This and the next are off_schedule's functions of the same names."""
 
-    def may_overlap(self, kind: int, label: str, open_ticks: int, /) -> bool: ...
     def guard_unseen(self) -> None: ...
     def wants(self) -> int:
         """The WANTS flags for the time until the next tick."""
@@ -79,19 +163,19 @@ class Engine:
     def silent_labels(self, kind: int, /) -> set[str]:
         """Those whose ticks of this kind the plan has no use for."""
 
-    def set_recipe(self, sources: Sequence[Buffer], /) -> None:
+    def set_recipe(self, sources: Sequence[Block], /) -> None:
         """For the activation that was added last."""
 
-    def begin_trial(self, sources: Sequence[Buffer], lead_ticks: int, /) -> None: ...
+    def begin_trial(self, sources: Sequence[Block], lead_ticks: int, /) -> None: ...
     def end_trial(self) -> None: ...
-    def confirm_trials(self, buffers: Sequence[Buffer], /) -> None: ...
+    def confirm_trials(self, buffers: Sequence[Block], /) -> None: ...
     def set_stream(self, stream: int, /) -> None: ...
-    def make_room(self, keep: Sequence[Buffer], /) -> None: ...
+    def make_room(self, keep: Sequence[Block], /) -> None: ...
     def relieve(self, lack: int, /) -> None:
         """This and the next are off_guard's functions of the same names."""
 
     def idle_bytes(self) -> int: ...
-    def touch(self, buffers: Sequence[Buffer], /) -> None: ...
+    def touch(self, buffers: Sequence[Block], /) -> None: ...
     def planned_model(self) -> list[str]: ...
     def planned_labels(self, kind: int, /) -> set[str]: ...
     def planned_names(self, kind: int, /) -> list[str]: ...
@@ -112,7 +196,9 @@ class Engine:
     def stats(self) -> str: ...
     def process_bytes(self) -> int: ...
     def drain(self) -> None: ...
-    def restore(self) -> None: ...
+    def restore(self) -> None:
+        """Those that are pinned at their homes stay there."""
+
     def close(self) -> None: ...
 
 def read_plan(path: bytes, /) -> tuple[str, int, int, int, int]:
@@ -126,6 +212,30 @@ def mapped_page(engine: Engine, size: int, /) -> int:
 def learn_tensors(sample: object, address: int, size: int, /) -> None:
     """Finds where, among its `size` bytes, a plain tensor has the address of its C++ part."""
 
+def learn_torch(by_name: dict[str, object], /) -> None: ...
+def intercept(owner: type, name: str, listener: Callable[[Any], None] = ..., /) -> bool:
+    """A method of a built-in type first tells the listener of its object or, without one, waits at the gate. Like the
+    next two it is for good, and false if the type has no such method."""
+
+def intercept_backward(owner: type, name: str, /) -> bool:
+    """Lets the gate tell a thread that only waits for autograd's."""
+
+def intercept_new_data(owner: type, name: str, /) -> bool:
+    """Lets backward see what is assigned to a saved tensor's `.data`."""
+
+def watch_threads(on_gpu: bool, /) -> bool:
+    """Puts the gate, which runtime/binding/gate.h describes, before every loaded library that uses PyTorch."""
+
+def pass_gate() -> None: ...
+def alone(function: Callable[[bool], _T], insists: bool, /) -> _T:
+    """Calls a function with the gate closed, and tells it whether all other threads are out. That is waited for for a
+    second or, if it `insists`, a minute."""
+
+def copy_for_child(address: int, size: int, /) -> None:
+    """This and the next are off_spill's."""
+
+def forget_copies() -> None: ...
+def engine_calls() -> int: ...
 def storage_key(tensor: object, /) -> int:
     """Identifies the storage of a tensor for as long as that storage lives. 0 for anything else, and for tensors
     without one, such as sparse ones and the wrappers of torch.func."""
@@ -140,6 +250,9 @@ def watch(storage: UntypedStorage, note: object = None, /) -> None:
     """Marks a storage copy-on-write with no second owner. The next request for a writable pointer to it, from any
     alias or extension, clears the mark without copying; version counters would miss writes through `.data`.
     A note lasts as long as the mark."""
+
+def unwatch(storage: UntypedStorage, /) -> None:
+    """Asks for a writable pointer, which nobody keeps."""
 
 def is_watched(key: int, /) -> bool:
     """Only for a storage that PyTorch allocated."""
@@ -199,27 +312,27 @@ def casts_in_use(engine: Engine, /) -> list[str]:
     """The weights whose narrow copies the plan uses from the latest tick on."""
 
 def note_call(engine: Engine, input_bytes: int, /) -> None: ...
-def bring_in(engine: Engine, buffers: Sequence[Buffer], room: int, /) -> None:
+def bring_in(engine: Engine, buffers: Sequence[Block], room: int, /) -> None:
     """Between ticks: fetches the buffers, after making room for them and for `room` bytes more."""
 
-def catch_up(engine: Engine, kind: int, label: str, /) -> None:
-    """Carries out the ticks that the plan has before this one and that only other ranks make."""
+def follow_busiest_rank(engine: Engine, /) -> None:
+    """From now on it also carries out the ticks that the plan has and that only other ranks make."""
 
 def share_host(engine: Engine, local_ranks: int, /) -> None:
     """Leaves a recording only its share of the host's memory."""
 
-def sleep_start(engine: Engine, buffers: Sequence[Buffer], /) -> int:
+def sleep_start(engine: Engine, buffers: Sequence[Block], /) -> int:
     """This and the next five are the functions of runtime/core/sleep.h. Each gives the size of the copies it starts."""
 
-def sleep_finish(engine: Engine, buffers: Sequence[Buffer], /) -> int: ...
-def wake_start(engine: Engine, buffers: Sequence[Buffer], /) -> int: ...
-def wake_finish(engine: Engine, buffers: Sequence[Buffer], /) -> int: ...
-def pause_serve(engine: Engine, uses: Sequence[Buffer], /) -> int: ...
-def pause_end(engine: Engine, needed: Sequence[Buffer], /) -> int: ...
+def sleep_finish(engine: Engine, buffers: Sequence[Block], /) -> int: ...
+def wake_start(engine: Engine, buffers: Sequence[Block], /) -> int: ...
+def wake_finish(engine: Engine, buffers: Sequence[Block], /) -> int: ...
+def pause_serve(engine: Engine, uses: Sequence[Block], /) -> int: ...
+def pause_end(engine: Engine, needed: Sequence[Block], /) -> int: ...
 def pause_begin(engine: Engine, /) -> None:
     """Pauses a recording too."""
 
-def asleep_bytes(engine: Engine, buffers: Sequence[Buffer], /) -> int: ...
+def asleep_bytes(engine: Engine, buffers: Sequence[Block], /) -> int: ...
 def synchronize(engine: Engine, /) -> None:
     """Waits for the device, and drops the spill file's pages."""
 

@@ -11,16 +11,22 @@ from offplan._memory.devices import Budget, Device, say
 class Cpu(Device):
     def __init__(self, budget: Budget | None) -> None:
         super().__init__(torch.device("cpu"), budget)
-        self.base = budget.base if budget else 0
+        self.base = 0
         _native.heap_install()
-        # Where the limit has room, half the slack goes to the heap's cache, and the prediction still holds.
-        spare = min(budget.limit - budget.peak, budget.slack // 2) if budget else 0
-        _native.heap_set_target(budget.peak - budget.slack + spare if budget else 0, self.base)
+        _native.heap_set_target(0, 0)
+        if budget is not None:
+            self.set_budget(budget)
         before = _native.heap_usage()[0]
         block = self.allocate(_native.MIN_BYTES)
         if _native.heap_usage()[0] < before + block.nbytes():
             _native.heap_do_without()
             say("this PyTorch has a CPU allocator of its own, so the limit is kept less exactly and at more cost")
+
+    def set_budget(self, budget: Budget) -> None:
+        """Where the limit has room, half the slack goes to the heap's cache, and the prediction still holds."""
+        self.budget, self.base = budget, budget.base
+        spare = min(budget.limit - budget.peak, budget.slack // 2)
+        _native.heap_set_target(budget.peak - budget.slack + spare, budget.base)
 
     def memory(self) -> tuple[int, int]:
         allocated, base, peak = _native.heap_usage()

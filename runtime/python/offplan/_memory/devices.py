@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from offplan import _native
-from offplan._features.parallel import company as _ranks
-from offplan._memory import writes as _writes
-from offplan._memory.buffers import Buffer, Registry
+from offplan._memory import writes
+from offplan._torch import ranks
+from offplan._torch.patches import Patches
 
 
 class Budget(NamedTuple):
@@ -25,7 +26,7 @@ class Budget(NamedTuple):
 
 
 def say(message: str, speaker: str = "offplan") -> None:
-    rank = _ranks.current()
+    rank = ranks.current()
     if sys.stderr is not None:  # In one write, or the lines of several ranks would mix.
         sys.stderr.write(f"{speaker}: {message}\n" if rank is None else f"{speaker}: rank {rank.number}: {message}\n")
         sys.stderr.flush()
@@ -52,9 +53,17 @@ class Device(ABC):
 
     def open_engine(self, plan: bytes | None, spill_dir: str | None, strict: bool, profiled: bool) -> _native.Engine:
         """`profiled` keeps a recording's hands off CUPTI."""
-        _writes.watcher.start(on_gpu=self.gpu >= 0)
+        self.watch_libraries()
+        writes.watcher.start(on_gpu=self.gpu >= 0)
         folder = None if spill_dir is None else os.fsencode(spill_dir)
         return _native.Engine(self, self.gpu, plan, folder, strict, profiled)
+
+    def watch_libraries(self) -> None:
+        """Has the gate see the threads that enter PyTorch, or an extension that has been loaded since the last time."""
+        _native.watch_threads(self.gpu >= 0)
+
+    def measure_context(self, engine: _native.Engine) -> None:  # noqa: B027
+        """Kernels may have been loaded."""
 
     def allocate(self, size: int) -> torch.UntypedStorage:
         return torch.UntypedStorage(size, device=self.where)
@@ -62,8 +71,12 @@ class Device(ABC):
     def share(self, storage: torch.UntypedStorage) -> None:  # noqa: B027
         """The storage is getting a new block, which the script must be able to use wherever it could the old one."""
 
-    def new_buffer(self, registry: Registry, kind: int, tensor: torch.Tensor) -> Buffer:
-        return Buffer(registry, kind, tensor.untyped_storage())
+    def attach(self, own: Patches, make_room: Callable[[int], int]) -> None:  # noqa: B027
+        """Starts to keep the limit. `make_room` gets the bytes that an allocation lacks, and returns how many more
+        could go later."""
+
+    def set_budget(self, budget: Budget) -> None:
+        self.budget = budget
 
     @abstractmethod
     def memory(self) -> tuple[int, int]:
@@ -77,7 +90,7 @@ class Device(ABC):
         say(message.decode(errors="replace"))
 
     def before_tick(self, engine: _native.Engine) -> None:  # noqa: B027
-        """Tells the engine whatever it must know about the moment."""
+        """Comes at least before the first tick on each stream, and again whenever the stream has changed."""
 
     def after_step(self, engine: _native.Engine) -> None:  # noqa: B027
         pass

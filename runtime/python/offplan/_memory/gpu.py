@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import gc
 import os
-import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
-from offplan import _native
-from offplan._features.host.state import is_disguised
-from offplan._memory import reads as _reads
-from offplan._memory import reserve as _reserve
-from offplan._memory import self_test as _self_test
-from offplan._memory.buffers import HOST_ONLY, STATE, Buffer, Registry
+from offplan import _native, _torch
+from offplan._memory import reads, reserve, self_test
 from offplan._memory.devices import Budget, Device
 from offplan._memory.reserve import Reserve
 from offplan._memory.streams import Streams
-from offplan._torch import allocator as _private_allocator
-from offplan._torch import tensors as _private
+from offplan._torch import allocator, patches
+from offplan._torch.patches import Patches
 
 
 class Gpu(Device):
@@ -44,22 +38,35 @@ class Gpu(Device):
         engine = super().open_engine(plan, spill_dir, strict, profiled)
         try:
             _native.part_twins_in_order()
-            _reads.spare_marks()
-            _self_test.run(self.where, engine)
+            reads.spare_marks()
+            self_test.run(self.where, engine)
         except BaseException:
             engine.close()
             raise
         return engine
 
-    def keep_reserve(self, make_room: Callable[[int], int]) -> None:
+    def attach(self, own: Patches, make_room: Callable[[int], int]) -> None:
         """An allocator that the script has chosen in place of PyTorch's own keeps its reserve itself."""
-        self.peak = self.context + _private_allocator.counts(self.gpu).peak_reserved
+        self.collect_less()
+        self.peak = self.context + allocator.counts(self.gpu).peak_reserved
         caches = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"  # Otherwise it counts on cudaFree's wait.
-        if torch.cuda.get_allocator_backend() == "native" and caches:
-            self.reserve = Reserve(
-                self.where, self.budget.limit if self.budget else 0, partial(self.find_room, make_room)
-            )
-            self.memory()
+        if torch.cuda.get_allocator_backend() != "native" or not caches:
+            return
+        self.reserve = Reserve(self.where, self.budget.limit if self.budget else 0, partial(self.find_room, make_room))
+        own.apply(
+            {
+                patches.SET_ALLOCATOR: own.instead(self.reserve.set_settings),
+                patches.SHARE_WITH_PROCESS: own.instead(self.reserve.share_with_process),
+                patches.ALLOCATE_RAW: own.instead(reserve.allocate_raw),
+                patches.EMPTY_CACHE: own.around(None, self.release_cache),
+            }
+        )
+        self.memory()
+
+    def set_budget(self, budget: Budget) -> None:
+        super().set_budget(budget)
+        self.outside = 0
+        self.memory()
 
     def find_room(self, make_room: Callable[[int], int], lack: int) -> int:
         """Memory from before the heap may have gone since its budget was set."""
@@ -73,23 +80,25 @@ class Gpu(Device):
         young, middle, old = self.thresholds = gc.get_threshold()
         gc.set_threshold(young, middle, min(old * self.COLLECTIONS_SPARED, 1 << 30))
 
-    def new_buffer(self, registry: Registry, kind: int, tensor: Tensor) -> Buffer:
-        return GpuState(registry, tensor) if kind == STATE else super().new_buffer(registry, kind, tensor)
-
     def share(self, storage: UntypedStorage) -> None:
         self.streams.lend(storage)
 
     def release_cache(self) -> None:
         self.memory()
-        _private_allocator.empty_cache()
+        allocator.empty_cache()
         _native.reserve_trim()
 
+    def measure(self) -> tuple[allocator.Counts, reserve.Usage, int]:
+        """Besides the heap, PyTorch has some memory from before it, and for graphs. That is the third figure."""
+        if reserve.usage(self.gpu).lent:  # Or the cache would hand host memory out again.
+            allocator.empty_cache()
+        counts, heap = allocator.counts(self.gpu), reserve.usage(self.gpu)
+        return counts, heap, counts.reserved - heap.used - heap.lent
+
     def memory(self) -> tuple[int, int]:
-        """Also gives the heap what the limit leaves. PyTorch has some memory from before the heap, and for graphs."""
-        if _reserve.usage(self.gpu).lent:  # Or the cache would hand host memory out again.
-            _private_allocator.empty_cache()
-        counts, heap = _private_allocator.counts(self.gpu), _reserve.usage(self.gpu)
-        outside = self.context + counts.reserved - heap.used - heap.lent
+        """Also gives the heap what the limit leaves."""
+        counts, heap, others = self.measure()
+        outside = self.context + others
         self.peak = max(self.peak, outside + heap.held)
         if self.reserve is None:
             self.peak = max(self.peak, self.context + counts.peak_reserved)
@@ -101,14 +110,14 @@ class Gpu(Device):
         return self.context + counts.requested, self.peak
 
     def sample(self) -> tuple[int, int, int]:
-        counts = _private_allocator.counts(self.gpu)
+        counts = allocator.counts(self.gpu)
         torch.cuda.reset_peak_memory_stats(self.gpu)  # Only a recording samples.
         return counts.requested, counts.peak_requested, self.context
 
     def before_tick(self, engine: _native.Engine) -> None:
         if not self.context:  # A recording's set-up counts it too.
             self.measure_context(engine)
-        stream = _private.raw_stream(self.gpu)
+        stream = _torch.raw_stream(self.gpu)
         self.streams.note(stream)
         if stream != self.stream:
             engine.set_stream(stream)
@@ -118,17 +127,16 @@ class Gpu(Device):
         self.steps += 1
         if self.steps <= self.STEPS_TO_SETTLE:
             self.measure_context(engine)
-        if self.budget is not None and self.outside + _reserve.usage(self.gpu).held > self.budget.limit:
+        if self.budget is not None and self.outside + reserve.usage(self.gpu).held > self.budget.limit:
             self.release_cache()  # What the script took beyond the limit.
 
     def measure_context(self, engine: _native.Engine) -> None:
-        heap = _reserve.usage(self.gpu)
-        others = _private_allocator.counts(self.gpu).reserved - heap.used - heap.lent
+        _, heap, others = self.measure()
         self.context = max(engine.process_bytes() - heap.held - others, self.budget.base if self.budget else 1)
         self.memory()
 
     def stats(self) -> dict[str, int]:
-        heap = _reserve.usage(self.gpu)
+        heap = reserve.usage(self.gpu)
         return {"cache_releases": heap.flushes, "stitched_blocks": heap.stitches, "host_blocks": heap.loans}
 
     def close(self) -> None:
@@ -136,68 +144,3 @@ class Gpu(Device):
         if self.reserve is not None:
             self.reserve.close()
             self.reserve = None
-
-
-class GpuState(Buffer):
-    """Optimizer state under a GPU. At a home that kernels cannot reach it becomes a CPU tensor, which takes another
-    storage, so it moves only while a single tensor has it."""
-
-    def __init__(self, registry: Registry, tensor: Tensor) -> None:
-        super().__init__(registry, STATE, tensor.untyped_storage())
-        self.tensor = weakref.ref(tensor)
-        self.on_host = False
-
-    def pinned(self, storage: UntypedStorage) -> bool:
-        tensor = self.tensor()
-        if tensor is None or _private.storage_key(tensor) != self.key:
-            return True
-        return not self.on_host and (_private.tensor_count(self.key) > 1 or super().pinned(storage))
-
-    def move(self, address: int, place: int) -> None:
-        tensor, old = self.tensor(), self.storage()
-        if tensor is None or old is None:
-            super().move(address, place)
-        elif place == HOST_ONLY:
-            self.become_host_tensor(tensor, old, address)
-        elif self.on_host:
-            self.become_device_tensor(tensor)
-        elif old is not self.block:  # It is, if this call repeats one that was interrupted.
-            super().move(address, place)
-
-    def become_host_tensor(self, tensor: Tensor, old: UntypedStorage, address: int) -> None:
-        new = UntypedStorage(0, device="cpu")
-        _native.repoint(_private.key_of(new), address, self.size)
-        self.switch(tensor, new, on_host=True)
-        _private.unwatch(old)
-        _native.repoint(_private.key_of(old), 0, 0)
-
-    def become_device_tensor(self, tensor: Tensor) -> None:
-        assert self.block is not None
-        self.registry.device.share(self.block)
-        if _private.tensor_count(self.key) > 1:
-            # The script has made a view meanwhile, which must come along. It then keeps the state on the GPU, so this
-            # search is rare.
-            for other in gc.get_objects():
-                if type(other) in _private.PLAIN_TYPES and other is not tensor and self.registry.find(other) is self:
-                    other.data = _private.view(self.block, like=other)
-        self.switch(tensor, self.block, on_host=False)
-        _private.watch(self.block)
-
-    def switch(self, tensor: Tensor, storage: UntypedStorage, on_host: bool) -> None:
-        tensor.data = _private.view(storage, like=tensor)
-        self.switch_to(storage)
-        self.on_host = self.away = on_host
-
-
-def copy_to_host(
-    registry: Registry, convert: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
-    """`Tensor.cpu` and `Tensor.to`. Asked for on the CPU, state that is there only for now must still give a copy."""
-    result = convert(tensor, *args, **kwargs)
-    if result is not tensor and _private.storage_key(result) != _private.storage_key(tensor):
-        return result
-    buffer = registry.find(result)
-    if not (buffer.on_host if isinstance(buffer, GpuState) else is_disguised(result)):
-        return result
-    names_device = any(isinstance(value, str | torch.device | Tensor) for value in (*args, *kwargs.values()))
-    return result.clone() if names_device or convert.__name__ == "cpu" else result

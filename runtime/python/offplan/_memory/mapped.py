@@ -11,7 +11,6 @@ import os
 from collections.abc import Iterator
 
 from offplan import _native
-from offplan._memory import threads as _threads
 
 # A mapping this large that is private and writable holds data, not a library's variables.
 LARGE_BYTES = 16 << 20
@@ -62,10 +61,14 @@ def _unmap_the_rest(mappings: list[tuple[range, bytes]]) -> None:
     global _least_base_bytes
     base_bytes = _native.heap_usage()[1]
     _least_base_bytes = min(_least_base_bytes, base_bytes)
-    if base_bytes < _least_base_bytes + GROWTH_BYTES or _threads.others_are_busy(in_backward_too=True):
+    if base_bytes < _least_base_bytes + GROWTH_BYTES:
         return
     programs = {path for _, path in _file_mappings(b" r-xp ")}
-    for mapping, path in mappings:
-        if path not in programs:
-            _native.unmap_unchanged(mapping.start, len(mapping))
+
+    def unmap(is_alone: bool) -> None:
+        for mapping, path in mappings if is_alone else ():
+            if path not in programs:
+                _native.unmap_unchanged(mapping.start, len(mapping))
+
+    _native.alone(unmap, False)
     _least_base_bytes = _native.heap_usage()[1]

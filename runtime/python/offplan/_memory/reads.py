@@ -15,19 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from offplan import _native
-from offplan._memory import ttir as _ttir
-from offplan._torch import operators as _private_operators
-from offplan._torch import tensors as _private
+from offplan import _native, _torch
+from offplan._memory import ttir
+from offplan._torch import operators, patches
 from offplan._torch.imports import Imports
 
-_library = functools.cache(lambda: torch.library.Library("aten", "IMPL"))
 _written: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()  # By compiled Triton kernel.
 
 
 def is_marked(value: object) -> bool:
-    key = _private.storage_key(value)
-    return key != 0 and _private.is_watched(key) and isinstance(value, Tensor) and _private.is_plain(value)
+    key = _torch.storage_key(value)
+    return key != 0 and _torch.is_watched(key) and isinstance(value, Tensor) and _torch.is_plain(value)
 
 
 def unmarked(values: Sequence[Any]) -> list[Any]:
@@ -35,31 +33,30 @@ def unmarked(values: Sequence[Any]) -> list[Any]:
     storages: dict[int, UntypedStorage] = {}
     aliases: dict[int, Tensor] = {}
     for value in filter(is_marked, values):
-        key = _private.storage_key(value)
+        key = _torch.storage_key(value)
         if key not in storages:
             address, _, size = _native.peek(key)
             storages[key] = UntypedStorage(0, device=value.device)
-            _native.repoint(_private.key_of(storages[key]), address, size)
-        aliases[id(value)] = _private.view(storages[key], like=value)
+            _native.repoint(_torch.key_of(storages[key]), address, size)
+        aliases[id(value)] = _torch.view(storages[key], like=value)
     return [aliases.get(id(value), value) for value in values]
 
 
 def attending(proceed: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
-        if not any(map(_private.is_watched, filter(None, map(_private.storage_key, args)))):
+        if not any(map(_torch.is_watched, filter(None, map(_torch.storage_key, args)))):
             return proceed(keys, *args, **kwargs)
-        with _private.unseen():
+        with _torch.unseen():
             given = unmarked(args)
             results = proceed(keys, *given, **kwargs)
-            originals = {_private.storage_key(new): old for new, old in zip(given, args, strict=True) if new is not old}
+            originals = {_torch.storage_key(new): old for new, old in zip(given, args, strict=True) if new is not old}
 
             def lasting(result: Any) -> Any:
-                original = originals.get(_private.storage_key(result))
-                return result if original is None else _private.view(original.untyped_storage(), like=result)
+                original = originals.get(_torch.storage_key(result))
+                return result if original is None else _torch.view(original.untyped_storage(), like=result)
 
             return tuple(map(lasting, results)) if isinstance(results, tuple) else lasting(results)
 
-    _private.never_compile(kernel)
     return kernel
 
 
@@ -69,7 +66,7 @@ def written_by(kernel: Any) -> list[bool]:
     if code is None:
         return []
     if kernel not in _written:
-        _written[kernel] = _ttir.written_pointers(code)
+        _written[kernel] = ttir.written_pointers(code)
     return _written[kernel]
 
 
@@ -82,12 +79,11 @@ def is_ordinary(function: Any) -> bool:
 def launching(run: Callable[..., Any]) -> Callable[..., Any]:
     """`JITFunction.run`. A warm-up finds the compiled kernel and launches nothing."""
 
-    @functools.wraps(run)
     def launch(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or warmup or not any(map(is_marked, (*args, *kwargs.values()))):
             return run(function, *args, grid=grid, warmup=warmup, **kwargs)
         given = {**dict(zip(function.arg_names, args, strict=False)), **kwargs}
-        with _private.unseen():
+        with _torch.unseen():
             pairs = zip(given.items(), unmarked(list(given.values())), strict=True)
             aliases = {name: alias for (name, value), alias in pairs if alias is not value}
         if not is_ordinary(function) or len(given) != len(args) + len(kwargs):  # Triton refuses the second.
@@ -96,24 +92,16 @@ def launching(run: Callable[..., Any]) -> Callable[..., Any]:
         pointers = [name for name in function.arg_names if isinstance(given.get(name), Tensor)]
         if len(pointers) == len(written):
             read = [name for name, is_written in zip(pointers, written, strict=True) if not is_written]
-            shared = {_private.storage_key(given[name]) for name in pointers if name not in read}
+            shared = {_torch.storage_key(given[name]) for name in pointers if name not in read}
             # Asking for the address of a twin moves it, which an alias would not follow.
-            given |= {n: aliases[n] for n in read if n in aliases and _private.storage_key(given[n]) not in shared}
+            given |= {n: aliases[n] for n in read if n in aliases and _torch.storage_key(given[n]) not in shared}
         return run(function, grid=grid, warmup=False, **given)
 
-    _private.never_compile(launch, callees_too=False)
     return launch
-
-
-def spare_triton(jit: Any) -> None:
-    jit.JITFunction.run = launching(jit.JITFunction.run)
 
 
 @functools.cache
 def spare_marks() -> None:
-    """For good: the dispatcher cannot be changed back while other threads use it."""
-    for operator in _private_operators.attention():
-        key = _private_operators.BACKEND_SELECT
-        kernel = attending(_private_operators.what_follows(operator, key))
-        _library().impl(operator, kernel, key, with_keyset=True, allow_override=True)
-    Imports({"triton.runtime.jit": spare_triton})
+    for operator in operators.attention():
+        operators.register(operator, operators.BACKEND_SELECT, attending)
+    Imports({"triton.runtime.jit": lambda: patches.for_good.apply({patches.LAUNCH_TRITON: launching})})

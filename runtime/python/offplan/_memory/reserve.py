@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import UntypedStorage
 
-from offplan import _native
-from offplan._torch import allocator as _private_allocator
-from offplan._torch import tensors as _private
+from offplan import _native, _torch
+from offplan._torch import allocator
 
 # The least that leaves PyTorch's shared segments of 20 MiB alone. A large block that it split would stay in its cache,
 # whole, for as long as the smallest piece lived.
@@ -54,7 +53,7 @@ def bypassing() -> Iterator[None]:
 
 def allocate_raw(allocate: Callable[[int, int], int], size: int, stream: int) -> int:
     """The heap orders a block's work by the current stream, so one for another stream is not its to give."""
-    with bypassing() if stream != _private.raw_stream(torch.cuda.current_device()) else nullcontext():
+    with bypassing() if stream != _torch.raw_stream(torch.cuda.current_device()) else nullcontext():
         return allocate(size, stream)
 
 
@@ -62,21 +61,21 @@ class Reserve:
     """`make_room` gets the bytes that a request lacks. It may shed, and returns how many more could go later."""
 
     def __init__(self, where: torch.device, expected: int, make_room: Callable[[int], int]) -> None:
-        self.where, self.settings = where, _private_allocator.settings()
+        self.where, self.settings = where, allocator.settings()
         others = [gpu for gpu in range(torch.cuda.device_count()) if gpu != where.index]
         self.token = self.expandable_block() if others else None
-        self.set_settings(_private_allocator.set_settings, self.settings)
+        self.set_settings(allocator.set_settings, self.settings)
         _native.reserve_open(where.index, expected, make_room)
         for gpu in others:  # PyTorch may have let them in already.
-            if _private_allocator.is_in_use(gpu) and torch.cuda.can_device_access_peer(gpu, where.index):
+            if allocator.is_in_use(gpu) and torch.cuda.can_device_access_peer(gpu, where.index):
                 _native.reserve_admit(gpu)
 
     def expandable_block(self) -> UntypedStorage:
         """While it has one, PyTorch copies between GPUs in the way that mapped memory such as ours needs."""
-        _private_allocator.set_settings("expandable_segments:True")
+        allocator.set_settings("expandable_segments:True")
         with torch.cuda.stream(torch.cuda.Stream(self.where, priority=-1)):  # type: ignore[no-untyped-call]
             block = UntypedStorage(1, device=self.where)
-        _private_allocator.set_settings("expandable_segments:False")
+        allocator.set_settings("expandable_segments:False")
         return block
 
     def set_settings(self, original: Callable[[str], None], settings: str) -> None:
@@ -85,17 +84,17 @@ class Reserve:
 
     def share_with_process(self, share: Callable[..., Any], storage: UntypedStorage) -> Any:
         """Only memory from the real cudaMalloc can be shared, so the storage moves there first."""
-        key = _private.key_of(storage)
+        key = _torch.key_of(storage)
         if storage.device == self.where and _native.reserve_holds(_native.peek(key)[0]):
             with bypassing(), torch.cuda.use_mem_pool(torch.cuda.MemPool(), self.where):  # It has nothing cached.
                 block = UntypedStorage(storage.nbytes(), device=self.where)
-            with _private.out_of_modes():
-                _private.view(block).copy_(_private.view(storage))
-            _private.unwatch(storage)
-            _native.transplant(key, _private.key_of(block))
+            with _torch.out_of_modes():
+                _torch.view(block).copy_(_torch.view(storage))
+            _torch.unwatch(storage)
+            _native.transplant(key, _torch.key_of(block))
         return share(storage)
 
     def close(self) -> None:
         _native.reserve_trim()
         _native.reserve_close()
-        _private_allocator.set_settings(self.settings)
+        allocator.set_settings(self.settings)

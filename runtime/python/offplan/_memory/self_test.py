@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from offplan import _native
-from offplan._torch import tensors as _private
+from offplan import _native, _torch
+from offplan._torch import operators
 
 COUNT = 4096
 SIZE = 4 * COUNT
@@ -18,7 +18,7 @@ Write = Callable[[Tensor], object]
 
 def fused_update(tensor: Tensor) -> None:
     rule = {"weight_decay": 0.0, "momentum": 0.0, "dampening": 0.0, "nesterov": False, "maximize": False}
-    torch.ops.aten._fused_sgd_([tensor], [torch.ones_like(tensor)], [], lr=0.5, is_first_step=False, **rule)
+    operators.fused_sgd([tensor], [torch.ones_like(tensor)], [], lr=0.5, is_first_step=False, **rule)
 
 
 WRITES: dict[str, Write] = {
@@ -27,7 +27,7 @@ WRITES: dict[str, Write] = {
     "a clearing": Tensor.zero_,
     "a copy": lambda tensor: tensor.copy_(tensor * 2),
     "a copy from the host": lambda tensor: tensor.copy_(torch.ones(COUNT, dtype=tensor.dtype, device="cpu")),
-    "a list kernel": lambda tensor: torch.ops.aten._foreach_mul_([tensor], 2.0),
+    "a list kernel": lambda tensor: operators.multiply_list([tensor], 2.0),
     "a fused optimizer": fused_update,
 }
 
@@ -43,25 +43,25 @@ class SelfTest:
 
     def repointed(self) -> Tensor:
         tensor, block = torch.zeros_like(self.ordinary()), self.ordinary()
-        _native.transplant(_private.storage_key(tensor), _private.storage_key(block))
+        _native.transplant(_torch.storage_key(tensor), _torch.storage_key(block))
         return tensor
 
     def mapped(self) -> Tensor:
         tensor = self.ordinary()
-        _native.repoint(_private.storage_key(tensor), self.mapped_address, SIZE)
+        _native.repoint(_torch.storage_key(tensor), self.mapped_address, SIZE)
         return tensor.copy_(self.ordinary())
 
     def fault_of(self, make: Callable[[], Tensor], write: Write) -> str | None:
         tensor, expected = make(), self.ordinary()
-        key = _private.storage_key(tensor)
+        key = _torch.storage_key(tensor)
         address = _native.peek(key)[0]
-        _private.watch(tensor.untyped_storage())
+        _torch.watch(tensor.untyped_storage())
         if not torch.equal(tensor, expected) or not torch.equal(tensor.cpu().to(self.where), expected):
             return "reads wrong values before"
-        if not _private.is_watched(key):
+        if not _torch.is_watched(key):
             return "counts as written before"
         write(tensor), write(expected)
-        if _private.is_watched(key):
+        if _torch.is_watched(key):
             return "does not count as written after"
         if _native.peek(key)[0] != address:
             return "changes its address at"
@@ -76,10 +76,10 @@ class SelfTest:
                 if (fault := self.fault_of(make, write)) is not None:
                     return f"{place} {fault} {name}"
             tensor = self.ordinary()
-            twin = _private.twin(tensor.untyped_storage())
+            twin = _torch.twin(tensor.untyped_storage())
             write(tensor)
-            parted = _native.peek(_private.key_of(twin))[0] != _native.peek(_private.storage_key(tensor))[0]
-            if not parted or not torch.equal(_private.view(twin, like=tensor), self.ordinary()):
+            parted = _native.peek(_torch.key_of(twin))[0] != _native.peek(_torch.storage_key(tensor))[0]
+            if not parted or not torch.equal(_torch.view(twin, like=tensor), self.ordinary()):
                 return f"a copy-on-write copy does not keep its values through {name}"
         return None
 
@@ -87,7 +87,7 @@ class SelfTest:
 def run(where: torch.device, engine: _native.Engine) -> None:
     """Raises unless the GPU works the way that the runtime assumes."""
     try:
-        with _private.out_of_modes(), torch.no_grad():
+        with _torch.out_of_modes(), torch.no_grad():
             fault = SelfTest(where, _native.mapped_page(engine, SIZE)).fault()
     except (torch.OutOfMemoryError, _native.Error):
         raise

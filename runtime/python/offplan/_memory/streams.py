@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from offplan._torch import tensors as _private
+from offplan import _torch
 
 # By the storage's key. A block outlives the session that allocated it.
 _loans: dict[int, Loan] = {}
@@ -57,7 +57,7 @@ class Streams:
         """The storage is getting a block of the current stream's."""
         if len(self.by_handle) > 1:
             loan = Loan(storage, _repay)
-            loan.key, loan.lender, loan.streams = _private.key_of(storage), torch.cuda.current_stream(self.gpu), self
+            loan.key, loan.lender, loan.streams = _torch.key_of(storage), torch.cuda.current_stream(self.gpu), self
             _loans[loan.key] = loan
 
     def follow_others(self, stream: torch.cuda.Stream) -> None:

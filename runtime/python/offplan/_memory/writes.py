@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offplan._torch import operators as _private_operators
-from offplan._torch import tensors as _private
+from offplan import _torch
+from offplan._torch import operators
 
 # These and the pointwise operators are built on an iterator that asks for writable pointers itself, as the self-test
 # confirms. They are the most frequent ones, threads without the GIL call them, and Python cannot pass on the numbers
@@ -23,12 +23,13 @@ ITERATED = frozenset({"aten::copy_", "aten::fill_", "aten::zero_", "aten::floor_
 BOOKKEEPING = frozenset({"aten::record_stream", "aten::set_", "aten::resize_", "aten::_coalesced_", "aten::set_data"})
 
 
-def assume(tensors: Iterable[object]) -> None:
+def assume(tensors: Iterable[Any]) -> None:
     """Counts the tensors as written, from now."""
     for tensor in tensors:
-        if isinstance(tensor, Tensor):
-            _private.unwatch_tensor(tensor)
-        elif isinstance(tensor, list | tuple):
+        if key := _torch.storage_key(tensor):
+            if _torch.is_watched(key):
+                _torch.unwatch(_torch.storage_of(tensor))
+        elif isinstance(tensor, (list, tuple)):
             assume(tensor)
 
 
@@ -45,8 +46,18 @@ class Watch:
             assume(kwargs.get(at) if isinstance(at, str) else args[at : at + 1] for at in self.places)
             return proceed(keys, *args, **kwargs)
 
-        _private.never_compile(kernel)
         return kernel
+
+
+def cloning_at_once(proceed: Callable[..., Any]) -> Callable[..., Any]:
+    """The script's own copy-on-write copy would renew a mark that a write has cleared, or share a home."""
+
+    def kernel(keys: torch.DispatchKeySet, tensor: Tensor) -> Any:
+        clone = proceed(keys, tensor)
+        assume((clone, tensor))
+        return clone
+
+    return kernel
 
 
 def needs_watch(operator: Any) -> bool:
@@ -55,14 +66,13 @@ def needs_watch(operator: Any) -> bool:
     name, tags = operator.name().partition(".")[0], operator.tags
     if torch.Tag.pointwise in tags or torch.Tag.inplace_view in tags or name in ITERATED or name in BOOKKEEPING:
         return False
-    return not _private_operators.is_composite(operator)  # Its parts are operators.
+    return not operators.is_composite(operator)  # Its parts are operators.
 
 
 class Watcher:
-    """One for the process, for good: the dispatcher cannot be changed back while other threads use it."""
+    """One for the process, for good."""
 
     def __init__(self) -> None:
-        self.libraries: dict[str, torch.library.Library] = {}
         self.watches: dict[str, Watch] = {}
         self.built_in = False  # The CPU's own kernels all ask for writable pointers, so only a GPU needs this.
         self.known_count = 0
@@ -71,33 +81,31 @@ class Watcher:
     def start(self, on_gpu: bool) -> None:
         if not self.started:
             self.started = True
-            _private_operators.on_lookup(self.watch_all)
+            operators.on_lookup(self.watch_all)
+            operators.register(operators.lazy_clone(), operators.BACKEND_SELECT, cloning_at_once)
         if on_gpu and not self.built_in:
             self.built_in, self.known_count = True, 0
         self.catch_up()
 
     def catch_up(self) -> None:
         """Finds the operators that an extension has registered and Python has never looked up."""
-        count = _private_operators.count()
+        count = operators.count()
         if count != self.known_count:
             self.known_count = count
             self.watch_all(None)
 
     def watch_all(self, name: str | None) -> None:
-        for operator, places in _private_operators.mutating(name, self.built_in):
+        for operator, places in operators.mutating(name, self.built_in):
             if needs_watch(operator):
                 self.watch(operator, places)
 
     def watch(self, operator: Any, places: list[int | str]) -> None:
         watch = self.watches.setdefault(operator.name(), Watch())
         watch.places = places  # A custom operator can be defined anew.
-        for key in _private_operators.keys_before_kernels(operator):
+        for key in operators.keys_before_kernels(operator):
             if key not in watch.keys:
                 watch.keys.add(key)
-                if operator.namespace not in self.libraries:
-                    self.libraries[operator.namespace] = torch.library.Library(operator.namespace, "IMPL")
-                kernel = watch.before(_private_operators.what_follows(operator, key))
-                self.libraries[operator.namespace].impl(operator, kernel, key, with_keyset=True, allow_override=True)
+                operators.register(operator, key, watch.before)
 
 
 watcher = Watcher()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,7 @@ from offplan._session.recording import RecordingSession
 
 
 def start(settings: dict[str, Any], claim: Callable[[bool], None]) -> None:
-    """Runs right after the script's `import torch`. `claim` says that this is the process that trains, and
-    whether it may yet start further ranks."""
+    """Runs right after the script's `import torch`."""
     if settings["mode"] == "record":
         session = RecordingSession(
             settings["output"], settings["steps"], settings["spill_dir"], settings["command"], claim
@@ -37,6 +37,8 @@ def load_plan(
         raise TypeError(
             "offplan.load takes a plan's path, a torch.nn.Module and a torch.optim.Optimizer, in that order"
         )
+    if (slept := sys.modules.get("offplan._features.sleep.requests")) is not None:
+        slept.make_way()
     if isinstance(PlannedSession.current, RecordingSession):
         raise _native.Error("a script cannot load a plan while it is being recorded; skip offplan.load for that run")
     folder = None if spill_dir is None else os.path.abspath(spill_dir)

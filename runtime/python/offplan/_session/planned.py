@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Container, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from offplan import _native
+from offplan._features.host.updates import HostUpdates
 from offplan._features.inference.calls import Streamer
-from offplan._features.parallel import company as _ranks
-from offplan._features.parallel.company import Rank
-from offplan._memory import devices as _devices
-from offplan._memory.buffers import Buffer
+from offplan._features.inference.narrow import NarrowWeights
+from offplan._features.parallel import company
+from offplan._features.recompute.tape import Tape
+from offplan._memory import devices
 from offplan._memory.devices import Budget, Device
-from offplan._step import matching as _matching
-from offplan._step.run import Session
-from offplan._step.successors import Successors
+from offplan._session.session import Session
+from offplan._step.features import Feature
 from offplan._step.ticks import Ticker
+from offplan._torch.ranks import Rank
 
 
 def summary(stats: dict[str, Any]) -> str:
@@ -48,7 +48,7 @@ class PlannedSession(Session):
         self.final_stats: dict[str, Any] | None = None
         self.elsewhere: str | None = None  # The kind of device that a model was called on before any was on the plan's.
         self.said_unused = False
-        self.successors: Successors | None = None
+        self.planned: list[Feature] = []  # The features that the plan needs.
         device_type, *figures = _native.read_plan(self.plan)
         super().__init__(device_type, Budget(*figures), claim)
 
@@ -58,35 +58,56 @@ class PlannedSession(Session):
             engine.keep_timeline()
         return engine
 
+    def opened(self, ticker: Ticker) -> None:
+        self.follow_plan(ticker)
+        super().opened(ticker)
+
+    def follow_plan(self, ticker: Ticker) -> None:
+        casts, (on_host, master) = _native.inference_casts(ticker.engine), _native.host_plan(ticker.engine)
+        self.planned = [
+            *([Tape(ticker)] if ticker.engine.has_recipes() else ()),
+            *([HostUpdates(self.updater, on_host, master)] if on_host else ()),
+            *([Streamer(self)] if casts is not None else ()),
+            *([NarrowWeights(ticker, casts)] if casts else ()),
+        ]
+        self.features.add(*self.planned)
+        ticker.follow_plan()
+
+    def switch(self, plan: str) -> None:
+        """Between two steps. If the plan cannot be used, the old one stays in force."""
+        ticker, path = self.ticker, os.fsencode(plan)
+        device_type, *figures = _native.read_plan(path)
+        if Session.current is not self:
+            raise _native.Error("the runtime has been closed; use offplan.load")
+        if device_type != self.device_type:
+            raise _native.Error(
+                f"{plan}: the plan is for the {device_type} device, and this run is on {self.device_type}"
+            )
+        if ticker is not None:
+            with ticker.lock:
+                if ticker.stack or self.updating or not ticker.attends():
+                    raise _native.Error(
+                        "a plan can be replaced only between two steps, awake, by the thread that trains"
+                    )
+                self.operations.close()
+                ticker.call(ticker.engine.set_plan, path)
+                self.features.tell(Feature.on_restore)
+                self.features.remove(*self.planned)
+                self.follow_plan(ticker)
+        self.plan, self.budget, self.identified = path, Budget(*figures), False
+        if self.device is not None:
+            self.device.set_budget(self.budget)
+
     def join_job(self, ticker: Ticker, rank: Rank) -> None:
-        def report(kind: int, label: str, uses: Sequence[Buffer], input_bytes: int) -> None:
-            _native.catch_up(ticker.engine, kind, label)
-            ticker.engine.tick(kind, label, uses, input_bytes)
+        _native.follow_busiest_rank(ticker.engine)
 
-        if not isinstance(ticker, Streamer):  # That finds its own place.
-            ticker.report = report
-
-    def identify(self, signature: list[str]) -> None:
-        assert self.ticker is not None
-        if not isinstance(self.ticker, Streamer) and self.match_roots(self.ticker):
+    def identify(self, ticker: Ticker, describe: Callable[[], list[str]]) -> None:
+        if ticker.roster is not None and ticker.roster.is_complete():
             return
         try:
-            self.ticker.engine.check_model(signature)
+            ticker.engine.check_model(describe())
         except _native.Error as error:
             raise _native.Error(f"{os.fsdecode(self.plan)}: {error}") from None
-
-    def match_roots(self, ticker: Ticker) -> bool:
-        roots = ticker.models.living_roots()
-        named = _matching.match(roots, ticker.engine)
-        if any(roots.get(prefix) is not root for prefix, root in named.items()):
-            ticker.models.rename(named)
-            self.follow_new_names(ticker, roots)
-        return bool(named)
-
-    def follow_new_names(self, ticker: Ticker, former: Container[str]) -> None:
-        ticker.follow_new_names(former)
-        if self.parallel is not None:
-            self.parallel.shards.hooked.clear()
 
     def wrong_device(self, found: str) -> str:
         return (
@@ -98,26 +119,18 @@ class PlannedSession(Session):
         """Where there is a GPU, a pipeline's next model may yet be on it."""
         parameter = next(module.parameters(), None)
         if parameter is not None:
-            self.elsewhere = _devices.kind_of(parameter.device)
-            if self.device_type == "cuda" and not _devices.gpu_may_be_used():
+            self.elsewhere = devices.kind_of(parameter.device)
+            if self.device_type == "cuda" and not devices.gpu_may_be_used():
                 self.say_unused()
 
     def say_unused(self) -> None:
         if self.ticker is None and self.elsewhere is not None and not self.said_unused:
             self.said_unused = True
-            _devices.say(f"running without a plan: {self.wrong_device(self.elsewhere)}")
+            devices.say(f"running without a plan: {self.wrong_device(self.elsewhere)}")
 
     def at_exit(self) -> None:
         self.say_unused()
         super().at_exit()
-
-    def after_step(self) -> None:
-        ticker = self.ticker
-        if self.successors is not None:
-            self.successors.after_step()
-        elif ticker is not None and not isinstance(ticker, Streamer):  # The first step has shown whose plan it is.
-            self.successors = Successors(ticker.engine, ticker.models, partial(self.follow_new_names, ticker))
-            ticker.place_in_plan = self.successors.place
 
     def stats(self) -> dict[str, Any]:
         if self.final_stats is not None:
@@ -132,10 +145,10 @@ class PlannedSession(Session):
     def finish(self, ticker: Ticker) -> None:
         stats = self.stats()
         if self.reports and stats["steps"]:
-            _devices.say(summary(stats))
+            devices.say(summary(stats))
         if self.stats_path is not None:
             lines = (f"  {json.dumps(key)}: {json.dumps(stats[key])}" for key in stats)
-            path = _ranks.stats_path(self.stats_path, self.rank)
+            path = company.stats_path(self.stats_path, self.rank)
             _native.write_file(os.fsencode(path), "{\n" + ",\n".join(lines) + "\n}\n")
 
     def close(self) -> None:
@@ -149,10 +162,9 @@ class PlannedSession(Session):
             if ticker.inside or ticker.capturing:  # Say from a signal handler. The tensors are valid meanwhile.
                 return None if self.close in ticker.deferred else ticker.deferred.append(self.close)
             stats = self.stats()
-            self.restore(ticker)
+            ticker.restore()
             self.detach()
             self.final_stats = stats
-            ticker.buffers.clear()
-            ticker.engine.close()
+            ticker.buffers.close()
             ticker.device.close()
         return None

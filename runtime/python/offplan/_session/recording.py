@@ -10,21 +10,22 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
-from offplan import _native
-from offplan._features.inference.calls import CallRecorder
-from offplan._features.parallel import company as _ranks
-from offplan._features.parallel.company import Company, Rank
+from offplan import _native, _torch
+from offplan._features.host.survey import Survey
+from offplan._features.inference.recorder import CallRecorder
+from offplan._features.parallel.company import Company, local_count
 from offplan._features.recompute.trials import TrialTape
-from offplan._memory import devices as _devices
+from offplan._memory import devices
 from offplan._memory.devices import Device
-from offplan._step.operations import leaves
-from offplan._step.run import Session
+from offplan._session.session import Session
 from offplan._step.ticks import Ticker
-from offplan._torch import tensors as _private
+from offplan._step.uses import Uses
+from offplan._torch import ranks
+from offplan._torch.ranks import Rank
 
 UNTIMED_STEPS = ("warming up", "finding what each operation uses")
 CALLS_BEFORE_HINT = 32
@@ -35,12 +36,12 @@ GRACE_S = 5
 
 
 def say(message: str) -> None:
-    _devices.say(message, speaker="offprof")
+    devices.say(message, speaker="offprof")
 
 
 def say_for_node(message: str) -> None:
     """What every rank would say alike."""
-    if (rank := _ranks.current()) is None or rank.speaks_for_node():
+    if (rank := ranks.current()) is None or rank.speaks_for_node():
         say(message)
 
 
@@ -60,31 +61,9 @@ def stop_script() -> NoReturn:
     raise SystemExit(0)
 
 
-class Discovery(_private.DispatchMode):
-    """Reports the buffers that each operation touches, whichever module owns them."""
-
-    supports_higher_order_operators = only_observes = True
-
-    def __init__(self, ticker: Ticker) -> None:
-        super().__init__()
-        self.ticker: Ticker | None = ticker
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.ticker is not None and self.ticker.attends() and not getattr(func, "is_view", False):
-            with self.ticker.lock:
-                self.ticker.engine.touch(self.ticker.buffers.find_all(leaves((args, list(kwargs.values())))))
-        return func(*args, **kwargs)
-
-    def stop(self) -> None:
-        """Under a mode of the script's own it cannot leave the stack, and only falls silent."""
-        self.ticker = None
-        if _private.current_dispatch_mode() is self:
-            self.__exit__(None, None, None)
-
-
 class RecordingSession(Session):
-    tape = TrialTape
+    calls: CallRecorder  # Like the survey, it comes with the ticker.
+    survey: Survey
     most_calls: int | None = None  # The user has said that this is inference, and when to stop it.
     meeting: str | None = None  # The file by which the launcher's ranks know of each other.
 
@@ -94,32 +73,36 @@ class RecordingSession(Session):
         self.output, self.spill_dir, self.command = output, spill_dir, command
         self.total_steps = len(UNTIMED_STEPS) + steps
         self.signature: list[str] = []
-        self.discovery: Discovery | None = None
+        self.discovery: Uses | None = None
         self.written = False
         self.company: Company | None = None
         self.step_began, self.step_s = time.monotonic(), 0.0
-        super().__init__(None if _devices.gpu_may_be_used() else "cpu", None, claim)
+        super().__init__(None if devices.gpu_may_be_used() else "cpu", None, claim)
 
     def open_engine(self, device: Device) -> _native.Engine:
-        engine = device.open_engine(None, self.spill_dir, False, _private.profiler_is_running())
+        engine = device.open_engine(None, self.spill_dir, False, _torch.profiler_is_running())
         say_for_node(
             f"recording {self.total_steps} steps on {device.where}, with everything offloaded; they will be slow"
         )
         return engine
 
+    def opened(self, ticker: Ticker) -> None:
+        self.calls, self.survey = CallRecorder(self, self.counted), Survey(ticker.buffers)
+        self.features.add(TrialTape(ticker), self.calls, *([self.survey] if ticker.device.gpu >= 0 else ()))
+        super().opened(ticker)
+
     def join_job(self, ticker: Ticker, rank: Rank) -> None:
         self.company = Company(self.meeting, rank)
         self.output += f".rank{rank.number}"  # The launcher merges them.
-        _native.share_host(ticker.engine, _ranks.local_count(rank))
+        _native.share_host(ticker.engine, local_count(rank))
 
-    def identify(self, signature: list[str]) -> None:
-        self.signature = signature
+    def identify(self, ticker: Ticker, describe: Callable[[], list[str]]) -> None:
+        self.signature = describe()
 
     def wrong_device(self, found: str) -> str:
         return f"the recording began on {self.device_type}, but the model is on {found}; use the CPU or one CUDA GPU"
 
-    def after_step(self) -> None:
-        assert self.ticker is not None
+    def after_step(self, ticker: Ticker) -> None:
         if self.written:  # The script caught the first request to stop.
             stop_script()
         now = time.monotonic()
@@ -129,38 +112,38 @@ class RecordingSession(Session):
         self.stop_discovery()
         if self.company is not None:
             self.company.count()
-        # One call under a dispatch mode would leave a compiled function eager for good.
-        if self.steps == 1 and not _private.has_compiled() and _private.current_dispatch_mode() is None:
-            self.discovery = Discovery(self.ticker).__enter__()
+        if self.steps == 1 and Uses.is_possible():
+            self.discovery = Uses(ticker, ticker.engine.touch).__enter__()
         if self.steps == self.total_steps:
-            self.write(self.ticker)
+            self.write(ticker)
             stop_script()
 
-    def after_call(self, ticker: CallRecorder, calls: int) -> None:
+    def counted(self, calls: int) -> None:
         if self.most_calls is None and calls == CALLS_BEFORE_HINT:
             say(f"{calls} calls and no backward pass; if the script does not train, `--calls N` stops it sooner")
         if self.most_calls is not None and calls >= self.most_calls:
             if not self.written:
-                self.write_calls(ticker)
+                self.write_calls()
             stop_script()
 
-    def write_calls(self, ticker: CallRecorder) -> None:
+    def write_calls(self) -> None:
         """An evaluation that follows the training, in a process of its own, must not replace its profile."""
-        self.written, self.signature = True, ticker.lines
+        self.written, self.signature = True, self.calls.lines
         if not os.path.exists(self.output):
-            say(f"the script made {ticker.calls.total()} calls and no backward pass, so this is a profile of inference")
-            self.write(ticker)
+            count = self.calls.calls.total()
+            say(f"the script made {count} calls and no backward pass, so this is a profile of inference")
+            self.write(self.calls.ticker)
 
     def stop_discovery(self) -> None:
         if self.discovery is not None:
-            self.discovery.stop()
+            self.discovery.leave()
             self.discovery = None
 
     def write(self, ticker: Ticker) -> None:
         self.written = True
         say_for_node("measuring the links")
         description = ticker.models.table, self.signature, self.command, f"PyTorch {torch.__version__}"
-        candidates = {} if self.updater is None else self.updater.host_candidates()
+        candidates = self.survey.candidates()
         rank = None if self.company is None else self.describe_rank(self.company)
         with ticker.lock:
             ticker.engine.write_profile(os.fsencode(self.output), description, candidates, rank)
@@ -171,8 +154,7 @@ class RecordingSession(Session):
         company.meet(PATIENCE_S + self.step_s)
         if company.missed:
             say("another rank of this node did not finish recording in time, so the links are measured without it")
-        parallel = self.parallel
-        held = (0, 0) if parallel is None else (parallel.replicas.bucket_bytes, parallel.shards.gathered_bytes)
+        held = (0, 0) if self.job is None else (self.job.replicas.bucket_bytes, self.job.shards.gathered_bytes)
         return (*company.rank, company.count(), *held, partial(company.meet, PATIENCE_S))
 
     def finish(self, ticker: Ticker) -> None:
@@ -180,12 +162,12 @@ class RecordingSession(Session):
         crashed = hasattr(sys, "last_value")
         if self.written or (crashed and self.company is not None):  # The other ranks are waiting for this one's end.
             return
-        infers = isinstance(ticker, CallRecorder) and ticker.infers and ticker.calls
+        infers = self.calls.infers and self.calls.calls
         ended = f"the script ended after {self.steps} of {self.total_steps} steps"
         if infers and crashed:
             say("the script was stopped before any backward pass; to record a part of inference, use `--calls N`")
-        elif infers and isinstance(ticker, CallRecorder):
-            self.write_calls(ticker)
+        elif infers:
+            self.write_calls()
         elif self.steps <= len(UNTIMED_STEPS):
             say(f"the script ended after {self.steps} steps, and a recording needs {len(UNTIMED_STEPS) + 1} or more")
         elif self.ends_alone():

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from offplan import _torch
 from offplan._step.models import Models
-from offplan._torch import tensors as _private
 
 # How many repeated updates by other optimizers show that the one which used to end steps has fallen silent.
 PATIENCE = 16
@@ -40,8 +40,8 @@ class Boundaries:
         values are compared, because an update through `.data` leaves no other trace."""
         if self.anchor is not None or (self.sample and not self.had_backward):
             return False
-        with _private.unseen():
-            trained = [p for _, p in models.parameters() if p.requires_grad and type(p) in _private.PLAIN_TYPES]
+        with _torch.unseen():
+            trained = [p for _, p in models.parameters() if p.requires_grad and type(p) in _torch.PLAIN_TYPES]
             values = [p.detach().flatten() for p in trained[-2:] if p.layout == torch.strided and not p.is_meta]
             sample = [v[:: len(v) // SAMPLE_VALUES + 1].clone().view(torch.uint8) for v in values]
             changed = any(a.device == b.device and not a.equal(b) for a, b in zip(sample, self.sample, strict=False))

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from offplan._memory import devices as _devices
-
-if TYPE_CHECKING:
-    from offplan._step.run import Session
+from offplan._memory.devices import say
+from offplan._step.features import Feature
+from offplan._step.ticks import Ticker
 
 
-def before_capture(session: Session) -> None:
-    ticker = session.ticker
+def before_capture(ticker: Ticker | None) -> None:
     if ticker is None:
         return
-    if ticker.pause is not None:
-        ticker.pause.before_capture()
+    if ticker.paused:
+        ticker.features.tell(Feature.on_capture, True)
     elif not ticker.buffers.addresses_fixed:
-        session.restore(ticker)
+        ticker.restore()
         ticker.buffers.addresses_fixed = True
-        _devices.say(
+        say(
             "the script captures a CUDA graph, so from here on parameters, gradients and optimizer state stay in "
             "place, and only activations outside the graph move"
         )
@@ -27,8 +23,7 @@ def before_capture(session: Session) -> None:
     ticker.capturing = True
 
 
-def after_capture(session: Session) -> None:
-    if session.ticker is not None:
-        session.ticker.capturing = False
-        if session.ticker.pause is not None:
-            session.ticker.pause.after_capture()
+def after_capture(ticker: Ticker | None) -> None:
+    if ticker is not None:
+        ticker.capturing = False
+        ticker.features.tell(Feature.on_capture, False)

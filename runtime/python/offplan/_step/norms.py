@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from offplan import _torch
+from offplan._memory import exports
 from offplan._memory.buffers import Buffer
-from offplan._torch import tensors as _private
+from offplan._torch import ranks
 
-OF_LISTS = _private.foreach_norm
+OF_LISTS = _torch.foreach_norm
 FUNCTIONS = frozenset({OF_LISTS, torch.linalg.vector_norm, torch.linalg.norm, torch.norm, Tensor.norm})
 SIMPLE = (bool, int, float, str, type(None), torch.dtype)
 
@@ -60,9 +62,9 @@ class Taken:
 def circumstances(tensor: Tensor, buffer: Buffer, request: Request) -> tuple[object, ...] | None:
     """All that the result depends on besides the values, or None where it is not known."""
     device = buffer.registry.device
-    if not _private.is_plain(tensor) or tensor.requires_grad or torch.is_autocast_enabled(device.where.type):
+    if not _torch.is_plain(tensor) or tensor.requires_grad or _torch.is_any_autocast_on():
         return None
-    stream = _private.raw_stream(device.gpu) if device.gpu >= 0 else torch.get_num_threads()
+    stream = _torch.raw_stream(device.gpu) if device.gpu >= 0 else torch.get_num_threads()
     return request, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), stream
 
 
@@ -77,14 +79,15 @@ class Norms:
         if habit is None or habit.futile or habit.backward_pass != self.passes[buffer.name] or storage is None:
             return
         # Another hook or a collective may have started a write that is still under way.
-        gradient, distributed = parameter.grad, torch.distributed.is_available() and torch.distributed.is_initialized()
-        if gradient is None or distributed or _private.gradient_hook_count(parameter) > 1:
+        gradient = parameter.grad
+        if gradient is None or ranks.has_process_group() or _torch.gradient_hook_count(parameter) > 1:
             return
         present = circumstances(gradient, buffer, habit.request)
-        if present is not None and not buffer.pinned(storage) and not _private.is_transformed():
+        unseen = buffer.registry.addresses_fixed or exports.may_change_unseen(storage)
+        if present is not None and not unseen and exports.are_all_known(storage) and not _torch.is_transformed():
             (norm,), habit.tried = habit.request.of([gradient]), True
             if buffer.note_writes():
-                _private.watch(storage, Taken(present, norm))
+                _torch.watch(storage, Taken(present, norm))
 
     def claim(self, tensor: Tensor, buffer: Buffer, request: Request) -> Tensor | None:
         """The norm, if it has been taken. Otherwise it will be in the next step."""
@@ -92,14 +95,14 @@ class Norms:
         if habit is not None and habit.futile and (habit.request, habit.backward_pass) == (request, backward_pass):
             habit.futile = not (habit.paid_off and buffer.moves)
             return None
-        taken = _private.note_of(tensor.untyped_storage())
+        taken = _torch.note_of(tensor.untyped_storage())
         if not isinstance(taken, Taken):
             if habit is not None and (habit.request, habit.backward_pass) == (request, backward_pass):
                 habit.futile = habit.tried and not habit.paid_off
             else:
                 self.habits[buffer.name] = Habit(request, backward_pass)
             return None
-        if habit is None or _private.is_transformed() or taken.circumstances != circumstances(tensor, buffer, request):
+        if habit is None or _torch.is_transformed() or taken.circumstances != circumstances(tensor, buffer, request):
             return None
         norm, taken.norm, habit.paid_off = taken.norm, None, True
         habit.futile = buffer.registry.device.budget is not None and not buffer.moves and buffer.held is None

@@ -9,20 +9,18 @@ only where its plan has such ticks.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from offplan import _native
+from offplan import _native, _torch
 from offplan._memory.buffers import ACTIVATION, GRADIENT, Buffer
-from offplan._step import norms as _norms
-from offplan._torch import parallel as _private_parallel
-from offplan._torch import tensors as _private
-
-if TYPE_CHECKING:
-    from offplan._step.ticks import Ticker
+from offplan._step import norms
+from offplan._step.features import OPERATION, Call, Feature
+from offplan._step.ticks import Ticker
+from offplan._torch import is_dense, leaves, parallel
 
 # Functions that do not read a tensor's values. `data_ptr` must not tick in any case: a later tick could move a tensor
 # whose address is already on its way to a kernel.
@@ -36,37 +34,24 @@ METADATA = frozenset(METADATA_NAMES.split())
 FOREACH = ("_foreach_", "_amp_foreach_")
 
 
-def leaves(value: object) -> list[Any]:
-    if not isinstance(value, (list, tuple)):
-        return [value]
-    found = []
-    for part in value:
-        if isinstance(part, (list, tuple)):
-            found += leaves(part)
-        else:
-            found.append(part)
-    return found
-
-
 def owner(buffer: Buffer) -> str:
     """The name of the parameter that a buffer is, or belongs to."""
     return (buffer.name or "").partition(":")[0]
 
 
-def is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
-
-
 def are_regular(tensors: Sequence[Any], likes: Sequence[Any]) -> bool:
-    if not all(map(_private_parallel.are_aligned, zip(tensors, likes, strict=True))):
-        return False
+    if any(type(tensor) not in _torch.PLAIN_TYPES for tensor in (*tensors, *likes)):
+        if not all(map(parallel.are_aligned, zip(tensors, likes, strict=True))):
+            return False
+        tensors, likes = list(map(_torch.local, tensors)), list(map(_torch.local, likes))
+    form = torch.strided, tensors[0].dtype, tensors[0].device
     return all(
-        type(tensor) in _private.PLAIN_TYPES
-        and (tensor.layout, tensor.dtype, tensor.device) == (torch.strided, tensors[0].dtype, tensors[0].device)
-        and (tensor.shape, tensor.stride()) == (like.shape, like.stride())
+        type(tensor) in _torch.PLAIN_TYPES
+        and (tensor.layout, tensor.dtype, tensor.device) == form
+        and (tensor is like or (tensor.shape, tensor.stride()) == (like.shape, like.stride()))
         and (tensor.numel() or not tensor.is_cuda)
         and is_dense(tensor)
-        for tensor, like in zip(map(_private.local, tensors), map(_private.local, likes), strict=True)
+        for tensor, like in zip(tensors, likes, strict=True)
     )
 
 
@@ -80,7 +65,7 @@ def can_split(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if not isinstance(argument, list | tuple):
             if isinstance(argument, Tensor) and argument.numel() > 1:  # One scalar for each tensor.
                 return False
-            if _private_parallel.is_distributed(argument) and not _private_parallel.is_replicated(argument):
+            if parallel.is_distributed(argument) and not parallel.is_replicated(argument):
                 return False
         elif len(argument) != len(first) or (isinstance(argument[0], Tensor) and not are_regular(argument, first)):
             return False
@@ -91,31 +76,56 @@ class OnThread(threading.local):
     installed = False  # Each thread has its own stack of modes.
 
 
-class Operations(_private.FunctionMode):
+class Operations(_torch.FunctionMode, Feature):
     def __init__(self, ticker: Ticker) -> None:
         self.ticker = ticker
         self.here = OnThread()
         self.watching = False
+        self.failures = 0  # The ticker's when it opened. After another the script may copy its weights to save them.
         self.calls = 0  # Of the script's, however they were split.
         self.operands: list[Buffer] = []
-        self.norms = _norms.Norms()
+        self.norms = norms.Norms()
         self.on_leaving: Callable[[list[Buffer]], None] | None = None  # Gets the operands that are done with.
         self.given: set[Buffer] = set()  # To the optimizer that is at work. Whatever it does to them is a write.
         self.unchanged: set[Buffer] = set()  # Those of them that no operation has had yet.
-        self.perform: Callable[..., Any] = self.on_device  # Updates on the host put their own here.
+
+    def gives_turn(self, module: nn.Module) -> None:
+        if not self.ticker.turn.is_mine():
+            self.withdraw()
+
+    def before_call(self, call: Call) -> None:
+        self.close()
+
+    def on_gradient(self, parameter: Tensor, buffer: Buffer) -> None:
+        self.norms.gradient_ready(parameter, buffer)
+
+    def on_step_end(self) -> None:
+        self.norms.passes.clear()
+
+    def begin_update(self, given: Iterable[Buffer], on_leaving: Callable[[list[Buffer]], None]) -> None:
+        """For an optimizer that is called once."""
+        self.given, self.on_leaving = set(given), on_leaving
+        self.unchanged = set(self.given)
+        self.open()
+
+    def end_update(self) -> None:
+        self.on_leaving, self.given = None, set()
+        while self.unchanged:  # No operation has shown when they were written.
+            self.unchanged.pop().will_write()
+        self.close()
 
     def possible(self) -> bool:
         """Compiled code would be compiled again for the mode. Above a mode of the script's own, a `with` block would
         pop ours in its place. And what backward pushes, it takes with it when it returns."""
-        alone = self.here.installed or not _private.function_mode_count()
-        return alone and not _private.has_compiled() and not _private.in_backward()
+        alone = self.here.installed or not _torch.function_mode_count()
+        return alone and not _torch.has_compiled() and not _torch.in_backward()
 
     def wanted(self) -> bool:
         return bool(self.ticker.engine.wants() & _native.WANTS_OPERATIONS)
 
     def open(self) -> None:
         self.watching = self.ticker.attends() and self.wanted() and self.possible()
-        self.operands = []
+        self.operands, self.failures = [], self.ticker.failures
         if self.watching and not self.here.installed:
             self.__enter__()
             self.here.installed = True
@@ -125,21 +135,25 @@ class Operations(_private.FunctionMode):
         self.withdraw()
 
     def withdraw(self) -> None:
-        self.here.installed = self.here.installed and not _private.remove_function_mode(self)
+        self.here.installed = self.here.installed and not _torch.remove_function_mode(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or not self.watching:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if name in METADATA or not self.ticker.attends():
+        if name in METADATA or self.failures != self.ticker.failures or not self.ticker.attends():
             return func(*args, **kwargs)
         self.calls += 1
         if name.startswith(FOREACH) and can_split(args, kwargs):
             return self.in_parts(func, args, kwargs)
-        if func is not _norms.OF_LISTS and (norms := self.norms_of(func, args[:1], args[1:], kwargs)):
-            return norms[0]
+        if func is not norms.OF_LISTS and (taken := self.norms_of(func, args[:1], args[1:], kwargs)):
+            return taken[0]
         return self.perform(func, args, kwargs)
+
+    def perform(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        taken = self.ticker.features.tell(Feature.performs, func, args, kwargs)
+        return self.on_device(func, args, kwargs) if taken is None else taken.value
 
     def on_device(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.announce((args, list(kwargs.values())))
@@ -147,9 +161,9 @@ class Operations(_private.FunctionMode):
 
     def norms_of(self, func: Any, tensors: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """Empty unless the script asks for the norms of gradients. Their tick uses only those not yet taken."""
-        if func not in _norms.FUNCTIONS or self.on_leaving is not None:
+        if func not in norms.FUNCTIONS or self.on_leaving is not None:
             return []
-        request, buffers = _norms.Request(func, tuple(args), kwargs), list(map(self.ticker.buffers.find, tensors))
+        request, buffers = norms.Request(func, tuple(args), kwargs), list(map(self.ticker.buffers.find, tensors))
         gradients = {
             i: buffer for i, buffer in enumerate(buffers) if buffer and buffer.kind == GRADIENT and buffer.name
         }
@@ -158,7 +172,7 @@ class Operations(_private.FunctionMode):
         taken = {i: self.norms.claim(tensors[i], buffer, request) for i, buffer in gradients.items()}
         missing = [tensor for i, tensor in enumerate(tensors) if taken.get(i) is None]
         self.operands = []
-        self.ticker.operation(owner(gradients[min(gradients)]), self.ticker.buffers.find_all(missing))
+        self.ticker.tick(OPERATION, owner(gradients[min(gradients)]), self.ticker.buffers.find_all(missing))
         self.watching = self.wanted()
         fresh = iter(request.of(missing) if missing else ())
         return [next(fresh) if (norm := taken.get(i)) is None else norm for i in range(len(tensors))]
@@ -183,7 +197,7 @@ class Operations(_private.FunctionMode):
             owners = set(map(owner, named))
             self.operands = [*named, *(buffer for buffer in self.operands if owner(buffer) in owners)]
             self.operands = list(dict.fromkeys(self.operands))
-            self.ticker.operation(owner(named[0]), [buffer for buffer in self.operands if buffer not in unneeded])
+            self.ticker.tick(OPERATION, owner(named[0]), [buffer for buffer in self.operands if buffer not in unneeded])
             self.watching = self.wanted()
         for buffer in self.given.intersection(named):
             buffer.will_write()

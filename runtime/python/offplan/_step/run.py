@@ -1,92 +1,68 @@
-"""What recording and running have in common: choosing the device, opening the engine, and ending steps."""
+"""One process's training, from the hooks to the ticks: when the device opens, and where updates and steps end."""
 
 from __future__ import annotations
 
-import atexit
-import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from offplan import _native
-from offplan._features.inference.calls import CallRecorder, new_ticker
-from offplan._features.parallel import company as _ranks
-from offplan._features.parallel.checkpoints import Parallel
-from offplan._features.parallel.company import Rank
-from offplan._features.recompute.tape import Tape
-from offplan._memory import devices as _devices
-from offplan._memory import reserve as _reserve
-from offplan._memory import writes as _writes
+from offplan import _native, _torch
+from offplan._memory import opening, writes
 from offplan._memory.buffers import PARAMETER, STATE
-from offplan._memory.cpu import Cpu
-from offplan._memory.devices import Budget, Device
-from offplan._memory.gpu import Gpu, copy_to_host
+from offplan._memory.devices import Budget, Device, kind_of, say
+from offplan._memory.registry import Registry
 from offplan._step.boundaries import Boundaries
-from offplan._step.hooks import Hooks
-from offplan._step.ticks import STEP, Ticker
-from offplan._step.updates import Updater, parameters_of, state_of
-from offplan._torch import allocator as _private_allocator
-from offplan._torch import tensors as _private
+from offplan._step.features import STEP, Feature, Features, Update
+from offplan._step.operations import Operations
+from offplan._step.optimizers import parameters_of, state_of
+from offplan._step.ticks import Ticker
+from offplan._step.updates import Updater
+from offplan._torch.patches import Patches
 
 # Extensions are loaded on first use, so within this many steps.
 STEPS_TO_LOAD = 3
 
 
-class Session(ABC):
+class Run(ABC):
     """Waits until the process turns out to train: a launcher's Python may import PyTorch too."""
 
-    current: ClassVar[Session | None] = None
-    tape: ClassVar[type[Tape]] = Tape
+    operations: Operations  # Like the updater, it comes with the ticker.
+    updater: Updater
 
-    def __init__(self, device_type: str | None, budget: Budget | None, claim: Callable[[bool], None]) -> None:
-        if Session.current is not None:
-            raise _native.Error("a plan is already in force in this process; close it before loading another")
-        _private.probe()
-        self.device_type, self.budget, self.claim = device_type, budget, claim
+    def __init__(self, device_type: str | None, budget: Budget | None) -> None:
+        opening.prepare()
+        self.device_type, self.budget = device_type, budget
         # The heap must count the script's tensors from the start.
-        self.device: Device | None = Cpu(budget) if device_type == "cpu" else None
+        self.device = opening.device_at(torch.device("cpu"), budget) if device_type == "cpu" else None
         self.ticker: Ticker | None = None
-        self.updater: Updater | None = None
+        self.features, self.patches, self.boundaries = Features(), Patches(), Boundaries()
         self.steps = 0
         self.updating = self.identified = self.about_to_train = False
-        self.boundaries = Boundaries()
+        self.diversion: Callable[[Update], Any] | None = None
         self.left_in_place: Counter[str] = Counter()  # Bytes of parameters that cannot move, by the reason.
-        self.rank: Rank | None = None
-        self.hooks = Hooks(self)
-        self.parallel = Parallel(self.hooks) if torch.distributed.is_available() else None
-        Session.current = self
-        atexit.register(self.at_exit)
 
     @abstractmethod
     def open_engine(self, device: Device) -> _native.Engine: ...
 
     @abstractmethod
-    def identify(self, signature: list[str]) -> None:
-        """Gets the description of the model, before its first update."""
+    def opened(self, ticker: Ticker) -> None: ...
+
+    @abstractmethod
+    def identify(self, ticker: Ticker, describe: Callable[[], list[str]]) -> None:
+        """Comes before the model's first update. `describe` gives its lines."""
 
     @abstractmethod
     def wrong_device(self, found: str) -> str:
         """The error for a model that trains on that device instead of `device_type`."""
 
-    @abstractmethod
-    def after_step(self) -> None: ...
-
-    @abstractmethod
-    def finish(self, ticker: Ticker) -> None:
-        """The process is ending."""
-
-    @abstractmethod
-    def join_job(self, ticker: Ticker, rank: Rank) -> None:
-        """The process has turned out to be one of several."""
-
-    def after_call(self, ticker: CallRecorder, calls: int) -> None:  # noqa: B027
-        """In a recording, an outermost call has ended, and nothing has been trained yet."""
+    def after_step(self, ticker: Ticker) -> None:  # noqa: B027
+        pass
 
     def called_elsewhere(self, module: nn.Module) -> None:  # noqa: B027
         """A module is called, and no model is on the device yet."""
@@ -95,50 +71,28 @@ class Session(ABC):
         """A model is built on the CPU before it moves to a GPU, so where there may be one, CPU tensors decide only by
         being trained."""
         for tensor in tensors if self.ticker is None else ():
-            kind = _devices.kind_of(tensor.device)
+            kind = kind_of(tensor.device)
             decides = kind == "cuda" or (kind == "cpu" and training and tensor.requires_grad)
             if kind == self.device_type or (self.device_type is None and decides):
-                self.open(self.device or (Gpu(tensor.device, self.budget) if kind == "cuda" else Cpu(self.budget)))
+                self.open(self.device or opening.device_at(tensor.device, self.budget))
                 self.device_type = kind
                 break
         return self.ticker
 
     def open(self, device: Device) -> None:
         self.device = device
-        self.ticker = ticker = new_ticker(self.open_engine(device), device, self)
-        self.updater = Updater(ticker, lambda optimizer: self.introduce(ticker, parameters_of(optimizer)))
-        if isinstance(device, Gpu):
-            self.attach_gpu(device, ticker)
-        if self.updater.host is not None:
-            self.hooks.wrap(Optimizer, "load_state_dict", self.updater.host.load_state_dict)
-        self.find_rank(ticker)
-        self.claim(True)
-
-    def attach_gpu(self, gpu: Gpu, ticker: Ticker) -> None:
-        hooks = self.hooks
-        for name in ("cpu", "to"):
-            hooks.wrap(Tensor, name, hooks.through(partial(copy_to_host, ticker.buffers)))
-        gpu.collect_less()
-        gpu.keep_reserve(ticker.make_room_in_operation)
-        if (reserve := gpu.reserve) is not None:
-            hooks.wrap(*_private_allocator.SET_SETTINGS, hooks.instead(reserve.set_settings))
-            hooks.wrap(*_private_allocator.SHARE_WITH_PROCESS, hooks.instead(reserve.share_with_process))
-            hooks.wrap(*_private_allocator.ALLOCATE_RAW, hooks.instead(_reserve.allocate_raw))
-            for place in _private_allocator.EMPTY_CACHE:
-                hooks.wrap(*place, hooks.around(None, gpu.release_cache))
-
-    def find_rank(self, ticker: Ticker) -> None:
-        """A process that no launcher has numbered may build its model before it joins a process group."""
-        if self.rank is None and (rank := _ranks.current()) is not None:
-            self.rank = rank
-            self.join_job(ticker, rank)
+        ticker = Ticker(Registry(self.open_engine(device), device), self.features, self.before_pass)
+        self.operations = Operations(ticker)
+        self.updater = Updater(self.operations, lambda optimizer: self.introduce(ticker, parameters_of(optimizer)))
+        self.features.add(self.operations)
+        self.ticker = ticker
+        device.attach(self.patches, ticker.make_room_in_operation)
+        self.opened(ticker)
 
     def ticker_for(self, module: nn.Module) -> Ticker | None:
-        if self.ticker is None:
-            # Until then, a pass on the CPU may be one that a constructor makes to find a layer's size.
-            trains = self.about_to_train and torch.is_grad_enabled()
-            if self.open_for(module.parameters(), trains) is None:
-                self.called_elsewhere(module)
+        """Until the script is about to train, a pass on the CPU may be one that a constructor makes to find a size."""
+        if self.open_for(module.parameters(), self.about_to_train and torch.is_grad_enabled()) is None:
+            self.called_elsewhere(module)
         return self.ticker
 
     def take_in(self, parameters: Sequence[Tensor], keep: Sequence[Tensor]) -> None:
@@ -156,136 +110,99 @@ class Session(ABC):
 
     def before_pass(self) -> None:
         if self.ticker is not None and self.boundaries.before_pass(self.ticker.models):
-            self.ticker.operations.close()
+            self.operations.close()
             self.end_step(self.ticker)
 
-    def before_backward(self, *_: object) -> None:
-        if self.ticker is None or _private.in_backward():
+    def before_backward(self, builds_graph: bool) -> None:
+        if self.ticker is None or _torch.in_backward():
             return
         self.about_to_train = True
         self.ticker.claim_for_backward()
         if self.ticker.attends():
-            self.ticker.operations.close()
+            self.operations.close()
+            self.ticker.before_backward(builds_graph)
 
-    def after_backward(self, *_: object) -> None:
+    def after_backward(self) -> None:
         ticker, self.about_to_train = self.ticker, True
-        if ticker is not None and ticker.attends() and not ticker.stack and not _private.in_backward():
+        if ticker is not None and ticker.attends() and not ticker.stack and not _torch.in_backward():
             self.boundaries.had_backward = True
+            ticker.watch_saved_tensors()
             self.introduce(ticker, ())
-            ticker.operations.open()
+            self.operations.open()
 
-    def step(self, own_step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if self.updating:  # One optimizer's step calls another's.
-            return self.step_aside(own_step, optimizer, args, kwargs)
-        ticker = self.open_for(parameters_of(optimizer), training=True)
-        if self.parallel is not None and self.parallel.creating_state:
-            return self.parallel.create_state(own_step, optimizer, *args, **kwargs)
-        if not self.steps and (ticker is None or not ticker.buffers.by_name):
+    @contextmanager
+    def diverting_updates(self, handler: Callable[[Update], Any]) -> Iterator[None]:
+        """For steps of an optimizer that are none of the training's."""
+        try:
+            self.diversion = handler
+            yield
+        finally:
+            self.diversion = None
+
+    def step(self, update: Update) -> Any:
+        optimizer = update.optimizer  # If another is at work, it has called this one.
+        ticker = None if self.updating else self.open_for(parameters_of(optimizer), training=True)
+        trains = not self.updating and self.diversion is None
+        if trains and not self.steps and (ticker is None or not ticker.buffers.by_name):
             self.check_device(optimizer)
-        if ticker is None or self.updater is None or not ticker.attends():
-            return self.step_aside(own_step, optimizer, args, kwargs)
+        if ticker is not None:
+            ticker.end_pause()
+        if ticker is None or not trains or not ticker.attends():
+            self.features.tell(Feature.on_foreign_update, optimizer)
+            return (self.diversion or Update.run)(update)
         try:
             self.updating = True
-            result = self.updater.step(own_step, optimizer, args, kwargs)
+            taken = self.features.tell(Feature.runs, update)
+            result = self.updater.step(update) if taken is None else taken.value
         finally:
             self.updating = False
-        if ticker.attached and not _private.in_backward():
+        if ticker.attached and not _torch.in_backward():
             if self.boundaries.after_update(optimizer):
                 self.end_step(ticker)
-            ticker.operations.open()
+            self.operations.open()
         return result
 
-    def step_aside(self, own_step: Callable[..., Any], optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if self.updater is not None:
-            self.updater.stand_aside(optimizer)
-        return own_step(optimizer, *args, **kwargs)
-
-    def restore(self, ticker: Ticker) -> None:
-        """Brings every tensor back to the device."""
-        if ticker.pause is not None:
-            ticker.pause.end()
-        ticker.restored = True
-        ticker.call(ticker.engine.restore)
-        if self.updater is not None:
-            self.updater.restore()
-
     def check_device(self, optimizer: Optimizer) -> None:
-        found = {_devices.kind_of(parameter.device) for parameter in parameters_of(optimizer)}
+        found = {kind_of(parameter.device) for parameter in parameters_of(optimizer)}
         if self.device_type not in (None, *found):
             raise _native.Error(self.wrong_device(" and ".join(sorted(found))))
 
     def introduce(self, ticker: Ticker, trained: Sequence[Tensor]) -> None:
         """Identifies the model after the first backward pass or, if that called no module, before the first update."""
-        if self.identified:
-            return
-        self.find_rank(ticker)
-        parameters = [parameter for _, parameter in ticker.models.parameters()] or trained
-        signature = ticker.models.signature(parameter for parameter in parameters if parameter.requires_grad)
-        if not signature:
-            return
-        self.identify(signature)
+        parameters = [] if self.identified else [parameter for _, parameter in ticker.models.parameters()] or trained
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        if trainable:
+            self.identify(ticker, lambda: ticker.models.signature(trainable))
+            self.vouch_for_model()
+            self.note_left_in_place(ticker, parameters)
+
+    def vouch_for_model(self) -> None:
         self.identified = True
-        self.claim(False)
-        self.note_left_in_place(ticker, parameters)
 
     def note_left_in_place(self, ticker: Ticker, parameters: Sequence[Tensor]) -> None:
         left: Counter[str] = Counter()
         for parameter in parameters:
-            size = (
-                0 if nn.parameter.is_lazy(parameter) else _private.local(parameter).numel() * parameter.element_size()
-            )
+            size = 0 if nn.parameter.is_lazy(parameter) else _torch.local(parameter).numel() * parameter.element_size()
             if size >= _native.MIN_BYTES and not ticker.adopt_parameter(parameter):
                 left[ticker.buffers.obstacle(parameter) or "views of a small storage"] += size
         for reason, size in left.items():
-            _devices.say(f"{_native.format_size(size)} of parameters stay in place: they are {reason}")
+            say(f"{_native.format_size(size)} of parameters stay in place: they are {reason}")
         self.left_in_place += left
 
     def end_step(self, ticker: Ticker) -> None:
         ticker.stack.clear()  # Ctrl-C can keep a module call from reporting its end.
-        ticker.tape.close()
-        ticker.kept.forget_dead()
-        ticker.operations.norms.passes.clear()
-        if self.parallel is not None:
-            self.parallel.collectives.after_step()
+        self.features.tell(Feature.on_step_end)
+        if ticker.roster is not None:
+            ticker.roster.after_step()
         if self.steps < STEPS_TO_LOAD:
-            _writes.watcher.catch_up()
+            writes.watcher.catch_up()
         ticker.device.after_step(ticker.engine)
         ticker.tick(STEP, "")
         self.steps += 1
-        self.after_step()
-
-    def casts_cleared(self, *_: object) -> None:
-        if self.ticker is not None:
-            self.ticker.tape.casts.forget()
-
-    def entering_autocast(self) -> None:
-        if self.ticker is not None:
-            self.ticker.tape.casts.entering_block()
+        self.after_step(ticker)
 
     def detach(self) -> None:
-        atexit.unregister(self.at_exit)
-        self.hooks.detach()
+        self.patches.close()
         if self.ticker is not None:
             self.ticker.detach()
-        Session.current = None
-
-    def at_exit(self) -> None:
-        """Tensors stay where they are, and their homes stay mapped, for whatever runs after this."""
-        if self.ticker is None:
-            return
-        try:
-            with self.ticker.lock:
-                self.ticker.engine.drain()
-                self.finish(self.ticker)
-        except _native.Error as error:
-            _devices.say(str(error))
-
-
-def _leave_child_alone() -> None:
-    """A forked child has the tensors but none of the engine's threads."""
-    session = Session.current
-    if session is not None:
-        session.detach()
-
-
-os.register_at_fork(after_in_child=_leave_child_alone)
+        self.features.remove(*self.features.all)

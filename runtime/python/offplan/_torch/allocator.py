@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
 from typing import Any, NamedTuple
 
 import torch
 
 _C: Any = torch._C
-SET_SETTINGS = (_C, "_accelerator_setAllocatorSettings")
-EMPTY_CACHE = [(_C, name) for name in ("_cuda_emptyCache", "_accelerator_emptyCache") if hasattr(_C, name)]
-ALLOCATE_RAW = (_C, "_cuda_cudaCachingAllocator_raw_alloc")
-SHARE_WITH_PROCESS = (torch.UntypedStorage, "_share_cuda_")
 
-# As they are before any wrapping.
-set_settings: Callable[[str], None] = getattr(*SET_SETTINGS)
-empty_cache: Callable[[], None] = getattr(*EMPTY_CACHE[0])
+
+def set_settings(text: str) -> None:
+    """Past our own patch, like the next."""
+    inspect.unwrap(_C._accelerator_setAllocatorSettings)(text)
+
+
+def empty_cache() -> None:
+    inspect.unwrap(_C._cuda_emptyCache)()
 
 
 class Counts(NamedTuple):

@@ -1,4 +1,4 @@
-"""The private interfaces of PyTorch that only sleeping needs: what FSDP keeps out of sight of `parameters()`.
+"""What FSDP keeps out of sight of `parameters()`, for sleep.
 
 Nothing here changes FSDP's state, so a rank can sleep and wake without the others, and its collectives stay the same.
 """
@@ -9,12 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, UntypedStorage, nn
-
-from offplan._torch import tensors as _private
-
-_C: Any = torch._C
+from torch import Tensor, nn
 
 # The attributes of FSDP1's flat parameter and of FSDP2's FSDPParam. Gathered weights are empty unless a forward pass
 # has left them gathered, as it does the root's.
@@ -40,9 +35,3 @@ def fsdp_tensors(model: nn.Module, names: tuple[str, ...]) -> list[Tensor]:
     holders = [holder for module in model.modules() for holder in _holders(module)]
     found = [getattr(holder, name, None) for holder in holders for name in names]
     return [tensor for tensor in (*(holders if names is WEIGHTS else ()), *found) if isinstance(tensor, Tensor)]
-
-
-def is_lent(storage: UntypedStorage) -> bool:
-    """Whether something has taken the place of a mark, as sharing a GPU's storage with another process does. Writes
-    to it would go unseen."""
-    return _private.is_watched(_private.key_of(storage)) and not _C._is_cow_tensor(_private.view(storage))

@@ -6,11 +6,10 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any
 
 
 class Imports:
-    def __init__(self, actions: dict[str, Callable[[Any], None]]) -> None:
+    def __init__(self, actions: dict[str, Callable[[], None]]) -> None:
         self.actions = actions
         for name in [name for name in actions if name in sys.modules]:
             self.act(sys.modules[name])
@@ -24,7 +23,7 @@ class Imports:
     def act(self, module: ModuleType) -> None:
         action = self.actions.pop(module.__name__, None)
         if action is not None:
-            action(module)
+            action()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path, target) if name in self.actions else None

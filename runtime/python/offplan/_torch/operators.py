@@ -2,30 +2,43 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from offplan._torch import patches
+from offplan._torch.modes import never_compile
+
 _C: Any = torch._C
 _ops: Any = torch._ops
 _NUMBERS = frozenset({bool, int, float, complex})
 BACKEND_SELECT = "BackendSelect"
 _AFTER_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+_library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
 
 
 def count() -> int:
     return len(_C._dispatch_get_all_op_names())
 
 
-def _operator(schema: Any) -> Any:
+def _new_operator(full_name: str, overload: str) -> Any:
     """One of our own, since looking it up in `torch.ops` would be seen by whoever lists a namespace."""
-    namespace, name = schema.name.split("::")
-    function, overloads = _C._jit_get_operation(schema.name)
+    namespace, name = full_name.split("::")
+    function, overloads = _C._jit_get_operation(full_name)
     function.__module__ = f"torch._ops.{namespace}"
-    packet = _ops.OpOverloadPacket(schema.name, name, function, overloads)
-    return getattr(packet, schema.overload_name or "default")
+    return getattr(_ops.OpOverloadPacket(full_name, name, function, overloads), overload or "default")
+
+
+_built_in_operator = functools.cache(_new_operator)
+
+
+def _operator(schema: Any) -> Any:
+    """A custom one can be defined anew."""
+    find = _built_in_operator if schema.name.startswith("aten::") else _new_operator
+    return find(schema.name, schema.overload_name)
 
 
 def mutating(name: str | None, built_in: bool) -> Iterator[tuple[Any, list[int | str]]]:
@@ -54,15 +67,38 @@ def attention() -> Iterator[Any]:
 
 def on_lookup(function: Callable[[str], None]) -> None:
     """Tells of each name as `torch.ops` first finds it, which comes before any call of it from Python."""
-    get_packet, lock = _ops._get_packet, threading.RLock()
+    lock = threading.RLock()
 
-    def looking_up(name: str, *args: Any, **kwargs: Any) -> Any:
-        if not name.startswith("aten::"):
-            with lock:
-                function(name)
-        return get_packet(name, *args, **kwargs)
+    def wrapping(get_packet: Callable[..., Any]) -> Callable[..., Any]:
+        def look_up(name: str, *args: Any, **kwargs: Any) -> Any:
+            if not name.startswith("aten::"):
+                with lock:
+                    function(name)
+            return get_packet(name, *args, **kwargs)
 
-    _ops._get_packet = looking_up
+        return look_up
+
+    patches.for_good.apply({patches.LOOK_UP_OPERATOR: wrapping})
+
+
+def register(operator: Any, key: str, wrapping: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Puts a kernel before what runs at that dispatch key now. It is for good: the dispatcher cannot be changed back
+    while other threads use it."""
+    kernel = wrapping(_what_follows(operator, key))
+    never_compile(kernel)
+    _library(operator.namespace).impl(operator, kernel, key, with_keyset=True, allow_override=True)
+
+
+def lazy_clone() -> Any:
+    return _operator(_C._get_schema("aten::_lazy_clone", ""))
+
+
+def fused_sgd(*args: Any, **kwargs: Any) -> None:
+    torch.ops.aten._fused_sgd_(*args, **kwargs)
+
+
+def multiply_list(tensors: list[torch.Tensor], factor: float) -> None:
+    torch.ops.aten._foreach_mul_(tensors, factor)
 
 
 def is_composite(operator: Any) -> bool:
@@ -84,7 +120,7 @@ def _as_tensors(operator: Any, args: tuple[Any, ...]) -> Iterator[Any]:
         yield torch.tensor(value, dtype=dtype, device="cpu") if is_wrapped else value
 
 
-def what_follows(operator: Any, key: str) -> Callable[..., Any]:
+def _what_follows(operator: Any, key: str) -> Callable[..., Any]:
     """What runs at that dispatch key now, as a function of the key set and the arguments."""
     if key != BACKEND_SELECT or _C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
         present: Callable[..., Any] = torch.library.get_kernel(operator, key).call_boxed

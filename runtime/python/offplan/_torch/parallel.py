@@ -1,52 +1,57 @@
-"""Every use of the private interfaces of torch.distributed, DDP and FSDP2."""
+"""The private interfaces of torch.distributed, DDP and FSDP2."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from offplan._torch import tensors as _private
+from offplan._torch.modes import Observer
+from offplan._torch.tensors import local
 
 _C: Any = torch._C
 
+# Each is imported by the scripts that use its part.
 FUNCTIONAL_MODULE = "torch.distributed._functional_collectives"
-FSDP_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+FSDP_MODULE = "torch.distributed.fsdp"
 CHECKPOINT_MODULE = "torch.distributed.checkpoint.state_dict"
 
-# Attributes to wrap.
-AFTER_DDP_FORWARD = (nn.parallel.DistributedDataParallel, "_post_forward")
-CREATE_STATE = "_init_optim_state"
+GROUP_CLASSES = ("torch._C:_distributed_c10d.ProcessGroup", "torch._C:_distributed_c10d.Backend")
 START_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
-OPERATOR_BODY = "_op"
-
-backward_task: Callable[[], int] = _C._current_graph_task_id
-queue_callback: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
-
-
-def group_classes() -> list[type]:
-    return [_C._distributed_c10d.ProcessGroup, _C._distributed_c10d.Backend]
+# Methods that take no tensors, and that are too frequent to wrap or that torch.compile knows.
+QUERIES = frozenset(
+    {"rank", "size", "name", "boxed", "_id", "_get_backend", "_get_backend_name", "_pybind11_conduit_v1_"}
+)
 
 
-def collectives_of(group_class: type) -> list[str]:
-    """The methods that return a `Work`. Their names change from version to version."""
-    signatures = {name: getattr(group_class, name).__doc__ or "" for name in vars(group_class) if name[:2] != "__"}
-    returns = ("-> c10d::Work", "-> torch._C._distributed_c10d.Work")
-    return [name for name, text in signatures.items() if name != END_BATCH and any(r in text for r in returns)]
+def collectives() -> Iterator[tuple[type, str]]:
+    """Their names change from version to version, so every other method is taken for one."""
+    for group in (_C._distributed_c10d.ProcessGroup, _C._distributed_c10d.Backend):
+        method = type(vars(group)["rank"])
+        for name, value in list(vars(group).items()):
+            is_method = isinstance(value, method) and not name.startswith("__")
+            if is_method and name not in (*QUERIES, START_BATCH, END_BATCH):
+                yield group, name
 
 
-def functional_operators() -> Iterator[tuple[str, object]]:
-    """Each functional collective by name, once for each of the two ways to call it."""
+def functional_operators(waits: bool) -> list[tuple[object, str]]:
+    """Those that wait for a functional collective, or those that launch one, by both ways to call them."""
+    found: list[tuple[object, str]] = []
     for full_name in _C._dispatch_get_all_op_names():
         namespace, _, name = full_name.partition("::")
-        if namespace in ("_c10d_functional", "_c10d_functional_autograd") and "." not in name:
+        is_one = namespace in ("_c10d_functional", "_c10d_functional_autograd") and "." not in name and name[0] != "_"
+        if is_one and name.startswith("wait_tensor") == waits:
             packet = getattr(getattr(torch.ops, namespace), name)
-            yield from ((name, packet), (name, packet.default))
+            found += [(way, "_op") for way in (packet, packet.default) if way._op]
+    if not found:
+        raise LookupError("their operators are not where they were")
+    return found
 
 
-def push_for_callbacks(mode: _private.DispatchMode) -> None:
+def push_for_callbacks(mode: Observer) -> None:
     """From one of backward's final callbacks. Autograd takes the mode off when the last of them has run."""
     _C._push_on_torch_dispatch_stack(mode)
 
@@ -65,7 +70,7 @@ def aliases(tensors: list[Tensor]) -> int:
 
 
 def is_distributed(value: object) -> bool:
-    return isinstance(value, Tensor) and _private.local(value) is not value
+    return isinstance(value, Tensor) and local(value) is not value
 
 
 def are_aligned(tensors: Sequence[Any]) -> bool:
@@ -77,6 +82,11 @@ def are_aligned(tensors: Sequence[Any]) -> bool:
 
 def is_replicated(tensor: Any) -> bool:
     return all(placement.is_replicate() for placement in tensor.placements)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """By FSDP2."""
+    return isinstance(module, getattr(sys.modules.get(FSDP_MODULE), "FSDPModule", ()))
 
 
 class Shard:
@@ -94,7 +104,7 @@ class Shard:
 
     def views(self) -> list[Tensor]:
         """FSDP's own tensors on the shard's storage."""
-        return [_private.local(self.parameter()), self.state._sharded_param_data]
+        return [local(self.parameter()), self.state._sharded_param_data]
 
     def gathered(self) -> list[Tensor]:
         """The tensors whose storages FSDP fills and frees."""

@@ -13,8 +13,9 @@ from torch import Tensor
 from offplan import _native
 from offplan._features.host import memory
 from offplan._memory.buffers import GRADIENT
-from offplan._step.operations import leaves
-from offplan._step.ticks import Ticker
+from offplan._step.features import Result
+from offplan._step.operations import Operations
+from offplan._torch import leaves
 
 
 def is_scaling(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -29,32 +30,21 @@ def is_scaling(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return is_number and all(memory.is_regular(tensor) and not tensor.requires_grad for tensor in tensors)
 
 
-class ClipFinder:
-    """In a recording, notes the gradients whose latest operation was such a multiplication."""
-
-    def __init__(self, ticker: Ticker) -> None:
-        self.ticker = ticker
-        self.clipped: dict[str | None, bool] = {}
-
-    def __call__(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        for buffer in self.ticker.buffers.find_all(leaves((args, list(kwargs.values())))):
-            if buffer.kind == GRADIENT:
-                self.clipped[buffer.name] = is_scaling(func, args, kwargs)
-        return self.ticker.operations.on_device(func, args, kwargs)
-
-
 class Clipper:
-    def __init__(self, ticker: Ticker, names: Collection[str]) -> None:
-        self.ticker, self.names = ticker, names
+    def __init__(self, operations: Operations, names: Collection[str]) -> None:
+        self.ticker, self.operations, self.names = operations.ticker, operations, names
         self.fence, self.call = memory.Fence(), -1  # The parts of one `foreach` call share a fence.
 
-    def __call__(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def performs(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Result | None:
+        if not is_scaling(func, args, kwargs) or self.ticker.buffers.addresses_fixed:
+            return None
+        return Result(self.multiply(func, args))
+
+    def multiply(self, func: Callable[..., Any], args: Sequence[Any]) -> Any:
         ticker = self.ticker
-        if not is_scaling(func, args, kwargs) or ticker.buffers.addresses_fixed:
-            return ticker.operations.on_device(func, args, kwargs)
         tensors = list(leaves(args[0]))
         gradients = [b for b in ticker.buffers.find_all(tensors) if b.kind == GRADIENT and b.name in self.names]
-        ticker.operations.announce(args, unneeded=gradients)
+        self.operations.announce(args, unneeded=gradients)
         with ticker.lock:  # The plan may have brought one in for this operation, because another follows.
             idle = [b for b in gradients if ticker.attached and _native.is_idle(ticker.engine, b.handle)]
         on_host: list[object] = []
@@ -63,8 +53,8 @@ class Clipper:
             (on_host if ticker.buffers.find(tensor) in idle else on_device).append(tensor)
         if not on_host:
             return func(*args)
-        if self.call != ticker.operations.calls:
-            self.fence, self.call = memory.Fence(), ticker.operations.calls
+        if self.call != self.operations.calls:
+            self.fence, self.call = memory.Fence(), self.operations.calls
         self.scale(on_host, self.fence.number(args[1]))
         if on_device:
             func(on_device, args[1])

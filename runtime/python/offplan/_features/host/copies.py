@@ -9,11 +9,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from offplan import _torch
 from offplan._features.host import memory
 from offplan._features.host.memory import Fence
 from offplan._features.host.state import Lodging
 from offplan._step.ticks import Ticker
-from offplan._torch import tensors as _private
 
 
 def refresh(master: Tensor, weights: Tensor) -> None:
@@ -52,7 +52,7 @@ class Loan:
         self.parameter.data = self.copy_of(fence, self.parameter) if master is None else master
 
     def end(self) -> None:
-        if _private.storage_key(self.parameter) != _private.storage_key(self.own_weights):
+        if _torch.storage_key(self.parameter) != _torch.storage_key(self.own_weights):
             self.result = self.parameter.data  # The optimizer may have replaced the copy.
             self.parameter.data = self.own_weights
         if self.gradient is not None and self.own_gradients is not None:

@@ -10,15 +10,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from offplan import _native
-from offplan._step.operations import is_dense
+from offplan import _native, _torch
 from offplan._step.ticks import Ticker
-from offplan._torch import tensors as _private
+from offplan._torch import is_dense
 
 
 def is_regular(tensor: Tensor) -> bool:
     """Whether its values are one plain array."""
-    return type(tensor) in _private.PLAIN_TYPES and tensor.layout == torch.strided and is_dense(tensor)
+    return type(tensor) in _torch.PLAIN_TYPES and tensor.layout == torch.strided and is_dense(tensor)
 
 
 def is_cpu(tensor: Tensor) -> bool:
@@ -90,7 +89,7 @@ def work_on(ticker: Ticker, fence: Fence, tensors: Sequence[Tensor], written: in
         started = True
         for tensor in tensors[:written]:
             if (buffer := ticker.buffers.find(tensor)) is not None and buffer.snapshot() is not None:
-                _private.unwatch(tensor.untyped_storage())  # Parts it from its twin, which keeps the old values.
+                _torch.unwatch(tensor.untyped_storage())  # Parts it from its twin, which keeps the old values.
                 fence.copies = -1  # That is a copy on the device.
         homes = [find_home(tensor) for tensor in tensors]
         views = [to_host(t, t.dtype) if home is None else home for t, home in zip(tensors, homes, strict=True)]
@@ -99,7 +98,7 @@ def work_on(ticker: Ticker, fence: Fence, tensors: Sequence[Tensor], written: in
             if home is None:
                 tensor.data.copy_(view)
             else:  # Whoever watches the storage must see this as a write too.
-                _private.unwatch(tensor.untyped_storage())
+                _torch.unwatch(tensor.untyped_storage())
 
     ticker.call(run, lambda tensor: home_of(ticker, fence, tensor))
     if not started:  # The runtime has been closed.

@@ -11,36 +11,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.optim import Optimizer
 
-from offplan import _native
+from offplan import _native, _torch
 from offplan._features.host import memory
-from offplan._memory.buffers import Registry
-from offplan._torch import tensors as _private
-
-Group = dict[str, Any]
-Member = tuple[Group, Tensor]
-
-# State that the script takes for the GPU's, so that asking for it on the CPU must give a copy.
-_disguised: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-
-
-def members_of(optimizer: Optimizer) -> list[Member]:
-    return [(group, parameter) for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def is_disguised(tensor: object) -> bool:
-    if not _disguised or not isinstance(tensor, Tensor) or not tensor.is_cpu or not _private.storage_key(tensor):
-        return False
-    with _private.unseen():
-        return tensor.untyped_storage() in _disguised
+from offplan._memory import gpu_state
+from offplan._memory.registry import Registry
+from offplan._step.features import Member
 
 
 def disguise(state: object, wanted: bool) -> None:
     def mark(tensor: Tensor, _key: object) -> Tensor:
-        if _private.storage_key(tensor):
-            (_disguised.add if wanted else _disguised.discard)(tensor.untyped_storage())
+        if _torch.storage_key(tensor):
+            gpu_state.disguise(tensor.untyped_storage(), wanted)
         return tensor
 
     convert(state, mark)
@@ -111,7 +95,7 @@ class HostState:
             if self.holds(optimizer, parameter):
                 self._withdraw(optimizer, group, parameter)
 
-    def _withdraw(self, optimizer: Optimizer, group: Group, parameter: Tensor) -> None:
+    def _withdraw(self, optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> None:
         lodgings, counts_on_device = self.lodgings[optimizer], group.get("fused") or group.get("capturable")
 
         def settle(value: Tensor, key: object) -> Tensor:

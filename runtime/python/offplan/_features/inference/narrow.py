@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, UntypedStorage
 
-from offplan import _native
-from offplan._memory.buffers import AT_HOME, ON_DEVICE, PARAMETER, PINNED, WRITTEN, Buffer, Registry
-from offplan._step.models import Models
-from offplan._torch import tensors as _private
+from offplan import _native, _torch
+from offplan._memory.buffers import AT_HOME, ON_DEVICE, PARAMETER, PINNED, WRITTEN, Buffer
+from offplan._step.features import OPERATION, SAVE, Feature, Report
+from offplan._step.ticks import Ticker
 
 # On the CPU, pages of a home count as resident until they are dropped, so they are read a few at a time.
 CHUNK_VALUES = 1 << 18
@@ -32,14 +32,26 @@ class Copy:
 
 
 def values_in(storage: UntypedStorage, dtype: torch.dtype, skew: int = 0) -> Tensor:
-    return _private.view(storage)[skew:].view(dtype)
+    return _torch.view(storage)[skew:].view(dtype)
 
 
-class NarrowWeights:
-    def __init__(self, registry: Registry, models: Models, casts: Sequence[tuple[str, str, str]]) -> None:
-        self.registry, self.models = registry, models
+class NarrowWeights(Feature):
+    def __init__(self, ticker: Ticker, casts: Sequence[tuple[str, str, str]]) -> None:
+        self.ticker, self.registry, self.models = ticker, ticker.buffers, ticker.models
         self.copies = {weight: Copy(name, getattr(torch, dtype)) for weight, name, dtype in casts}
         self.widened: dict[Buffer, int] = {}  # With the address of each one's home.
+
+    def around_tick(self, report: Report, kind: int, label: str, uses: Sequence[Buffer], input_bytes: int) -> None:
+        """An operation that saves is still using what has been widened, and an operation tick is outside any call."""
+        if kind != SAVE:
+            self.close()
+        report(kind, label, self.in_place_of(uses), input_bytes)
+        if kind not in (SAVE, OPERATION):
+            self.ticker.call(self.widen, uses)
+
+    def close(self) -> None:
+        if self.widened:
+            self.ticker.call(self.before_moves)
 
     def in_place_of(self, uses: Sequence[Buffer]) -> list[Buffer]:
         """What the engine is to bring in for these."""
@@ -55,7 +67,7 @@ class NarrowWeights:
         for name in dict.fromkeys((*_native.casts_in_use(self.registry.engine), *(use.name for use in uses))):
             weight = self.registry.by_name.get((PARAMETER, name)) if name in self.copies else None
             if name is not None and weight is not None and weight not in self.widened:
-                with _private.out_of_modes():
+                with _torch.out_of_modes():
                     self.widen_one(weight, self.copies[name])
 
     def widen_one(self, weight: Buffer, copy: Copy) -> None:
@@ -71,7 +83,7 @@ class NarrowWeights:
         values_in(block, copy.wide_dtype, weight.skew).copy_(copy.values)
         self.widened[weight] = weight.address - weight.skew
         weight.block = block
-        weight.move(block.data_ptr(), ON_DEVICE)
+        weight.move(_torch.address_of(block), ON_DEVICE)
         weight.drop()
 
     def make_copy(self, weight: Buffer, storage: UntypedStorage, copy: Copy) -> None:
@@ -92,28 +104,28 @@ class NarrowWeights:
             copy.wide_dtype, copy.values, copy.source = parameter.dtype, values, weight
 
     def watch_at_home(self, weight: Buffer, storage: UntypedStorage) -> None:
-        _private.watch(storage)
+        _torch.watch(storage)
         weight.written = False
 
     def differs(self, storage: UntypedStorage, copy: Copy) -> bool:
         """A kernel that only asks for a writable pointer clears the mark too."""
         assert copy.values is not None
-        with _private.out_of_modes():
+        with _torch.out_of_modes():
             wide = values_in(storage, copy.wide_dtype)
             parts = zip(wide.split(CHUNK_VALUES), copy.values.split(CHUNK_VALUES), strict=True)
             return any(not a.view(torch.uint8).equal(b.to(a.dtype).view(torch.uint8)) for a, b in parts)
 
-    def put_back(self) -> None:
-        """One that the script has exported meanwhile stays until that is over."""
+    def before_moves(self) -> None:
+        """Puts each back where the engine has left it, unless the script has exported it meanwhile."""
         for weight, home in list(self.widened.items()):
             storage, flags = weight.storage(), weight.inspect()
             if storage is not None and flags & PINNED:
                 continue
             if storage is not None and flags & WRITTEN and self.differs(storage, self.copies[weight.name or ""]):
-                with _private.out_of_modes():
-                    changed = _private.view(storage).clone()
+                with _torch.out_of_modes():
+                    changed = _torch.view(storage).clone()
                     weight.move(home, AT_HOME)
-                    _private.view(storage).copy_(changed)
+                    _torch.view(storage).copy_(changed)
             elif storage is not None:
                 weight.move(home, AT_HOME)
                 self.watch_at_home(weight, storage)

@@ -7,72 +7,67 @@ collective, and every copy follows the script's streams.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from offplan import _native
-from offplan._memory import exports as _exports
-from offplan._step.operations import leaves
-from offplan._torch import parallel as _private_parallel
-from offplan._torch import tensors as _private
-
-if TYPE_CHECKING:
-    from offplan._step.hooks import Function, Hooks
+from offplan import _native, _torch
+from offplan._memory import exports
+from offplan._step.run import Run
+from offplan._torch import leaves, patches
+from offplan._torch.patches import Function
 
 CLAIM = "_offplan_claim"
 
 
 def large_tensors(values: object) -> list[Tensor]:
-    tensors = (_private.local(value) for value in leaves(values) if isinstance(value, Tensor))
-    return [
-        t for t in tensors if type(t) in _private.PLAIN_TYPES and _private.storage_key(t) and not _private.is_small(t)
-    ]
+    tensors = (_torch.local(value) for value in leaves(values) if isinstance(value, Tensor))
+    return [t for t in tensors if type(t) in _torch.PLAIN_TYPES and _torch.storage_key(t) and not _torch.is_small(t)]
 
 
 def attributes_of(tensor: Tensor) -> dict[str, Any]:
     """Those of its storage."""
-    with _private.unseen():
-        return vars(tensor.untyped_storage())
+    return vars(_torch.storage_of(tensor))
 
 
 class Claim:
     """Storages stay where they are for as long as this lives, even those that become buffers only later."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            with _private.unseen():
-                storage = tensor.untyped_storage()
-            _exports.pin(storage, self)
+        for storage in map(_torch.storage_of, tensors):
+            exports.pin(storage, self)
             # Otherwise another thread would clear the mark, at any moment, and PyTorch would ignore `record_stream`.
-            if _private.has_our_mark(storage):
-                _private.unwatch(storage)
+            if _torch.has_our_mark(storage):
+                _torch.unwatch(storage)
 
 
 class Collectives:
-    def __init__(self, hooks: Hooks) -> None:
-        self.hooks = hooks
+    def __init__(self, run: Run) -> None:
+        self.run = run
         self.pending: dict[int, tuple[Any, list[Claim]]] = {}  # By the id of the Work, which is None once complete.
         self.batch: list[Claim] | None = None  # Of collectives that will be launched together.
-        for owner in _private_parallel.group_classes():
-            for name in _private_parallel.collectives_of(owner):
-                hooks.wrap(owner, name, self.launching)
-            if _private_parallel.END_BATCH in vars(owner):
-                hooks.wrap(owner, _private_parallel.START_BATCH, hooks.around(None, self.batch_started))
-                hooks.wrap(owner, _private_parallel.END_BATCH, self.ending_batch)
-        hooks.wrap(torch.distributed.Work, "wait", hooks.around(None, self.waited))
+        self.lasting: list[Claim] = []  # Of calls that return no Work, and so never say when they are done.
 
-    def attach_functional(self, _module: object) -> None:
-        for name, operator in _private_parallel.functional_operators():
-            if name.startswith("wait_tensor"):
-                self.hooks.wrap(operator, _private_parallel.OPERATOR_BODY, self.hooks.around(None, self.result_waited))
-            elif not name.startswith("_"):
-                self.hooks.wrap(operator, _private_parallel.OPERATOR_BODY, self.launching_functional)
+    def attach(self) -> None:
+        own = self.run.patches
+        own.apply(
+            {
+                patches.LAUNCH_COLLECTIVE: self.launching,
+                patches.START_BATCH: own.around(None, self.batch_started),
+                patches.END_BATCH: self.ending_batch,
+                patches.AWAIT_WORK: own.around(None, self.waited),
+            }
+        )
+
+    def attach_functional(self) -> None:
+        own = self.run.patches
+        waiting = own.around(None, self.result_waited)
+        own.apply({patches.LAUNCH_FUNCTIONAL: self.launching_functional, patches.AWAIT_FUNCTIONAL: waiting})
 
     def claim(self, args: object, kwargs: dict[str, object]) -> Claim | None:
-        tensors = large_tensors((args, list(kwargs.values()))) if self.hooks.active() else []
-        ticker = self.hooks.session.ticker
+        tensors = large_tensors((args, list(kwargs.values()))) if self.run.patches.active() else []
+        ticker = self.run.ticker
         if not tensors or ticker is None:
             return Claim(tensors) if tensors else None
         with ticker.lock:
@@ -84,10 +79,8 @@ class Collectives:
             return Claim(tensors)
 
     def note_stream(self) -> None:
-        """Makes the current stream one of those that copies follow."""
-        ticker = self.hooks.session.ticker
-        if ticker is not None and ticker.device.gpu >= 0:
-            ticker.call(lambda: None)
+        if self.run.ticker is not None:
+            self.run.ticker.follow_stream()
 
     def launching(self, original: Function) -> Function:
         def launch(*args: Any, **kwargs: Any) -> Any:
@@ -96,8 +89,10 @@ class Collectives:
             work = original(*args, **kwargs)
             if claim is not None and self.batch is not None:
                 self.batch.append(claim)
-            elif claim is not None and work is not None:  # Without a Work, it has run on the current stream.
+            elif claim is not None and isinstance(work, torch.distributed.Work):
                 self.pending[id(work)] = work, [claim]
+            elif claim is not None and work is not None:  # With no result, it has run on the current stream.
+                self.lasting.append(claim)
             return work
 
         return launch
@@ -140,7 +135,7 @@ class Collectives:
             claim = self.claim(args, kwargs)
             result = original(*args, **kwargs)
             for tensor in leaves(result) if claim is not None else ():
-                if type(tensor) in _private.PLAIN_TYPES and isinstance(tensor, Tensor):
+                if type(tensor) in _torch.PLAIN_TYPES and isinstance(tensor, Tensor):
                     attributes_of(tensor)[CLAIM] = claim
             return result
 
@@ -148,7 +143,7 @@ class Collectives:
 
     def result_waited(self, results: object = None) -> None:
         for tensor in leaves(results):
-            plain = type(tensor) in _private.PLAIN_TYPES and _private.storage_key(tensor)
+            plain = type(tensor) in _torch.PLAIN_TYPES and _torch.storage_key(tensor)
             if plain and isinstance(tensor, Tensor) and CLAIM in attributes_of(tensor):
                 self.note_stream()
                 attributes_of(tensor).pop(CLAIM, None)

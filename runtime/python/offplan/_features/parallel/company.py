@@ -1,4 +1,4 @@
-"""Which rank of a data-parallel job this process is, and how it meets the others on its node.
+"""How a rank meets the others on its node.
 
 Nothing here goes through the script's process groups, so it cannot change the order of their collectives.
 """
@@ -8,34 +8,13 @@ from __future__ import annotations
 import fcntl
 import os
 import time
-from typing import NamedTuple
 
 import torch
 
+from offplan._torch.ranks import Rank, variable
+
 MEETINGS = 64  # More than a recording has.
 POLL_S = 0.0005
-
-
-class Rank(NamedTuple):
-    number: int
-    world_size: int
-
-    def speaks_for_node(self) -> bool:
-        return variable("LOCAL_RANK", self.number) == 0
-
-
-def variable(name: str, default: int) -> int:
-    text = os.environ.get(name, "")
-    return int(text) if text.isdecimal() else default
-
-
-def current() -> Rank | None:
-    """None in a job of one process."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        rank = Rank(torch.distributed.get_rank(), torch.distributed.get_world_size())
-    else:
-        rank = Rank(variable("RANK", -1), variable("WORLD_SIZE", 1))
-    return rank if rank.world_size > 1 and 0 <= rank.number < rank.world_size else None
 
 
 def local_count(rank: Rank) -> int:

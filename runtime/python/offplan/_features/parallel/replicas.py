@@ -8,48 +8,49 @@ need all gradients on the device at once.
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from offplan import _native
-from offplan._memory import buffers as _buffers
-from offplan._step.ticks import ACCUMULATE, Ticker
-from offplan._torch import parallel as _private_parallel
-from offplan._torch import tensors as _private
+from offplan import _native, _torch
+from offplan._memory import exports
+from offplan._memory.buffers import GRADIENT
+from offplan._step.features import ACCUMULATE
+from offplan._step.run import Run
+from offplan._step.ticks import Ticker
+from offplan._torch import parallel, patches
+from offplan._torch.patches import Function
 
-if TYPE_CHECKING:
-    from offplan._step.hooks import Function, Hooks
 
-
-class CopyingBack(_private.DispatchMode):
-    supports_higher_order_operators = only_observes = True
-
+class CopyingBack(_torch.Observer):
     def __init__(self, ticker: Ticker) -> None:
         super().__init__()
         self.ticker = ticker
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def observe(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         buffer = self.ticker.buffers.find(args[0]) if func is torch.ops.aten.copy_.default else None
-        if buffer is not None and buffer.kind == _buffers.GRADIENT and buffer.name is not None:
+        if buffer is not None and buffer.kind == GRADIENT and buffer.name is not None:
             self.ticker.tick(ACCUMULATE, buffer.name, (buffer,))
-        return func(*args, **(kwargs or {}))
 
 
 class Replicas:
-    def __init__(self, hooks: Hooks) -> None:
-        self.hooks, self.session = hooks, hooks.session
+    def __init__(self, run: Run) -> None:
+        self.run = run
         self.known: weakref.WeakKeyDictionary[DistributedDataParallel, list[nn.Parameter]] = weakref.WeakKeyDictionary()
         self.bucket_bytes = 0
         self.task = -1  # The backward pass whose end is being awaited.
-        hooks.wrap(DistributedDataParallel, "__init__", self.wrapping)
-        hooks.wrap(*_private_parallel.AFTER_DDP_FORWARD, hooks.around(None, self.after_forward))
+
+    def attach(self) -> None:
+        own = self.run.patches
+        own.apply(
+            {patches.REPLICATE: self.wrapping, patches.AFTER_REPLICA_FORWARD: own.around(None, self.after_forward)}
+        )
 
     def wrapping(self, original: Function) -> Function:
         def wrap(ddp: object, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-            if self.hooks.active() and isinstance(module, nn.Module):
+            if self.run.patches.active() and isinstance(module, nn.Module):
                 self.make_room(module)
             original(ddp, module, *args, **kwargs)
 
@@ -57,42 +58,42 @@ class Replicas:
 
     def make_room(self, module: nn.Module) -> None:
         """The constructor broadcasts copies of the weights, and then allocates the buckets."""
-        ticker = self.session.ticker
+        ticker = self.run.ticker
         if ticker is not None and ticker.attends():
             sizes = [buffer.size for buffer in ticker.buffers.find_all(module.parameters())]
             ticker.call(_native.bring_in, ticker.engine, (), sum(sizes) + 2 * max(sizes, default=0))
 
     def after_forward(self, ddp: DistributedDataParallel) -> None:
         if ddp not in self.known:
-            self.known[ddp] = _private_parallel.replicated_parameters(ddp)
+            self.known[ddp] = parallel.replicated_parameters(ddp)
             self.bucket_bytes = sum(parameter.nbytes for parameters in self.known.values() for parameter in parameters)
             for parameter in self.known[ddp]:
-                self.hooks.undo.callback(parameter.register_post_accumulate_grad_hook(self.gradient_ready).remove)
+                self.run.patches.undo.callback(parameter.register_post_accumulate_grad_hook(self.gradient_ready).remove)
         self.keep_buckets()  # The second pass has rebuilt them.
 
     def keep_buckets(self) -> None:
-        with _private.unseen():
+        with _torch.unseen():
             for ddp, parameters in list(self.known.items()):
                 for parameter in parameters if ddp.gradient_as_bucket_view else ():
-                    if parameter.grad is not None and _private_parallel.is_view(parameter.grad):
-                        _buffers.leave_in_place(parameter.grad, "in DDP's buckets")
+                    if parameter.grad is not None and parallel.is_view(parameter.grad):
+                        exports.leave_in_place(parameter.grad.untyped_storage(), "in DDP's buckets")
 
     def gradient_ready(self, _parameter: Tensor) -> None:
         """Comes before the reducer's hook, so the callback comes before the reducer's too."""
-        if self.task != _private_parallel.backward_task():
-            self.task = _private_parallel.backward_task()
-            _private_parallel.queue_callback(self.before_copying_back)
+        if self.task != _torch.backward_task():
+            self.task = _torch.backward_task()
+            _torch.queue_callback(self.before_copying_back)
 
     def before_copying_back(self) -> None:
-        _private_parallel.queue_callback(self.keep_buckets)
-        ticker = self.session.ticker
+        _torch.queue_callback(self.keep_buckets)
+        ticker = self.run.ticker
         if ticker is None or not ticker.attends():
             return
-        names = (name for kind, name in ticker.buffers.by_name if kind == _buffers.GRADIENT)
+        names = (name for kind, name in ticker.buffers.by_name if kind == GRADIENT)
         copies = not all(ddp.gradient_as_bucket_view for ddp in self.known)
         if copies and not all(ticker.passes_over(ACCUMULATE, name) for name in names):
-            _private_parallel.push_for_callbacks(CopyingBack(ticker))
+            parallel.push_for_callbacks(CopyingBack(ticker))
 
 
 for _hook in (Replicas.gradient_ready, Replicas.before_copying_back, Replicas.keep_buckets):
-    _private.never_compile(_hook)
+    _torch.never_compile(_hook)

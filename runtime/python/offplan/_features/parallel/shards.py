@@ -8,24 +8,21 @@ ordered against the script's here, since those are what our copies follow. On th
 from __future__ import annotations
 
 import weakref
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils.hooks import unserializable_hook
 
-from offplan import _native
+from offplan import _native, _torch
 from offplan._features.parallel.collectives import Claim, large_tensors
-from offplan._memory import buffers as _buffers
+from offplan._memory import exports
 from offplan._memory.buffers import GRADIENT, Buffer
+from offplan._step.features import ACCUMULATE, ENTER, GRADIENT_READY
 from offplan._step.models import join
-from offplan._step.ticks import ACCUMULATE, ENTER, GRADIENT_READY, Ticker
-from offplan._torch import parallel as _private_parallel
-from offplan._torch import tensors as _private
+from offplan._step.run import Run
+from offplan._step.ticks import Ticker
+from offplan._torch import parallel, patches
 from offplan._torch.parallel import Group, Shard
-
-if TYPE_CHECKING:
-    from offplan._step.hooks import Hooks
 
 GATHERED = "gathered by FSDP"
 
@@ -53,28 +50,31 @@ def sharded_gradients(group: Group) -> list[Tensor]:
 
 
 class Shards:
-    def __init__(self, hooks: Hooks) -> None:
-        self.hooks, self.session = hooks, hooks.session
+    def __init__(self, run: Run) -> None:
+        self.run = run
         self.moves: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # Of each group's shards so far.
-        self.hooked: weakref.WeakSet[Any] = weakref.WeakSet()
         self.reduction: Reduction | None = None
         self.gathered_bytes = 0  # The most at once, in a recording.
 
-    def attach(self, module: Any) -> None:
-        hooks = self.hooks
-        hooks.wrap(module.FSDPParam, "__init__", hooks.around(None, self.sharded))
-        hooks.wrap(module.FSDPParam, "to_unsharded", hooks.around(self.gathered, None))
-        hooks.wrap(module.FSDPParamGroup, "unshard", hooks.around(self.before_gathering, self.after_gathering))
-        hooks.wrap(module.FSDPParamGroup, "wait_for_unshard", hooks.around(self.before_waiting, self.count_gathered))
-        hooks.wrap(module.FSDPParamGroup, "post_backward", hooks.around(self.before_reducing, self.after_reducing))
-        hooks.wrap(module.FSDPParamGroup, "finalize_backward", hooks.around(None, self.finish_reduction))
+    def attach(self) -> None:
+        around = self.run.patches.around
+        self.run.patches.apply(
+            {
+                patches.SHARD: around(None, self.sharded),
+                patches.SWITCH_TO_GATHERED: around(self.gathered, None),
+                patches.GATHER: around(self.before_gathering, self.after_gathering),
+                patches.AWAIT_GATHERING: around(self.before_waiting, self.count_gathered),
+                patches.REDUCE: around(self.before_reducing, self.after_reducing),
+                patches.END_BACKWARD: around(None, self.finish_reduction),
+            }
+        )
 
     def ticker(self) -> Ticker | None:
-        ticker = self.session.ticker
+        ticker = self.run.ticker
         return ticker if ticker is not None and ticker.attends() else None
 
     def sharded(self, state: Any) -> None:
-        self.session.take_in([Shard(state).parameter()], ())
+        self.run.take_in([Shard(state).parameter()], ())
 
     # ---- Gathering ----
 
@@ -82,14 +82,14 @@ class Shards:
         ticker.tick(
             ENTER, label_of(ticker, group, "gather"), ticker.adopt_parameters(s.parameter() for s in group.shards)
         )
-        ticker.owned = []  # The module computes on the gathered weights.
-        with _private.unseen():
+        ticker.owned.clear()  # The module computes on the gathered weights.
+        with _torch.unseen():
             for shard in group.shards:
                 if (buffer := ticker.buffers.find(shard.parameter())) is not None:
-                    buffer.own_aliases = _private_parallel.aliases(shard.views())
+                    buffer.own_aliases = parallel.aliases(shard.views())
 
     def buffers_of(self, group: Group) -> list[Buffer]:
-        ticker = self.session.ticker
+        ticker = self.run.ticker
         return [] if ticker is None else ticker.buffers.find_all(shard.parameter() for shard in group.shards)
 
     def before_gathering(self, state: Any) -> None:
@@ -116,22 +116,24 @@ class Shards:
             self.bring_shards(ticker, group)
 
     def gathered(self, state: Any) -> None:
-        shard, ticker = Shard(state), self.session.ticker
+        shard, ticker = Shard(state), self.run.ticker
         for tensor in large_tensors(shard.gathered()):
-            _buffers.leave_in_place(tensor, GATHERED)
+            exports.leave_in_place(_torch.storage_of(tensor), GATHERED)
         whole = shard.whole()
-        if ticker is None or state in self.hooked or whole is None or not whole.requires_grad:
+        if (
+            ticker is None
+            or whole is None
+            or not whole.requires_grad
+            or _torch.has_gradient_hook(whole, WholeGradient(ticker, ""))
+        ):
             return
-        self.hooked.add(state)
         if large_tensors(whole) and (name := name_of(ticker, shard)) is not None:
-            name += ":unsharded"
-            ticker.hooks.append(whole.register_hook(unserializable_hook(partial(ticker.accumulate, name))))
-            ticker.hooks.append(whole.register_post_accumulate_grad_hook(partial(whole_gradient_ready, ticker, name)))
+            ticker.hook_gradient(whole, f"{name}:unsharded", WholeGradient(ticker, f"{name}:unsharded"))
 
     def count_gathered(self, _state: object) -> None:
-        if self.session.budget is None:
+        if self.run.budget is None:
             tensors = [tensor for state in self.moves for shard in Group(state).shards for tensor in shard.gathered()]
-            sizes = [_native.peek(key)[2] for key in map(_private.storage_key, tensors) if key]
+            sizes = [_native.peek(key)[2] for key in map(_torch.storage_key, tensors) if key]
             self.gathered_bytes = max(self.gathered_bytes, sum(sizes))
 
     # ---- Reducing ----
@@ -173,16 +175,23 @@ def adopt_gradients(ticker: Ticker, group: Group) -> None:
     for shard in group.shards:
         gradient = shard.parameter().grad
         if gradient is not None and (buffer := ticker.adopt(gradient, GRADIENT, name_of(ticker, shard))) is not None:
-            views.setdefault(buffer, []).append(_private.local(gradient))
+            views.setdefault(buffer, []).append(_torch.local(gradient))
     for buffer, tensors in views.items():
-        buffer.own_aliases = _private_parallel.aliases(tensors)
+        buffer.own_aliases = parallel.aliases(tensors)
     if views:
         ticker.tick(GRADIENT_READY, label_of(ticker, group, "reduce"), list(views))
 
 
-def whole_gradient_ready(ticker: Ticker, name: str, parameter: Tensor) -> None:
-    gradient = ticker.adopt(parameter.grad, GRADIENT, name)
-    ticker.tick(GRADIENT_READY, name, () if gradient is None else (gradient,))
+@dataclass
+class WholeGradient:
+    """The hook of a gathered weight. All of one ticker's are equal."""
+
+    ticker: Ticker
+    name: str = field(compare=False)
+
+    def __call__(self, parameter: Tensor) -> None:
+        gradient = self.ticker.adopt(parameter.grad, GRADIENT, self.name)
+        self.ticker.tick(GRADIENT_READY, self.name, () if gradient is None else (gradient,))
 
 
-_private.never_compile(whole_gradient_ready)
+_torch.never_compile(WholeGradient.__call__)

@@ -10,15 +10,15 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from offplan import _native
-from offplan._features.recompute import pure as _pure
-from offplan._step.operations import leaves
-from offplan._torch import tensors as _private
+from offplan import _native, _torch
+from offplan._features.recompute import pure
+from offplan._torch import leaves
 
 # A longer formula is seldom cheaper than a copy, and trying it would bring too much onto the device at once.
 MAX_CALLS = 24
@@ -62,9 +62,9 @@ class Value:
     def holder(self) -> UntypedStorage | None:
         """Its storage, if that still holds it."""
         storage = self.storage()
-        if storage is None or _private.note_of(storage) is self:
+        if storage is None or _torch.note_of(storage) is self:
             return storage
-        return storage if self.dropped and not _native.peek(_private.key_of(storage))[0] else None
+        return storage if self.dropped and not _native.peek(_torch.key_of(storage))[0] else None
 
 
 class Operand:
@@ -78,7 +78,7 @@ class Operand:
 
     def over(self, storage: UntypedStorage) -> Tensor:
         """Kernels and saved tensors depend on `requires_grad`."""
-        tensor = _private.over(storage, self.dtype, self.offset, self.shape, self.strides)
+        tensor = _torch.over(storage, self.dtype, self.offset, self.shape, self.strides)
         return tensor.requires_grad_() if self.requires_grad else tensor
 
 
@@ -87,7 +87,7 @@ class Writable(torch.autograd.Function):
 
     @staticmethod
     def forward(_: Any, tensor: Tensor) -> Tensor:
-        return _private.view(tensor.untyped_storage(), like=tensor)
+        return _torch.view(tensor.untyped_storage(), like=tensor)
 
 
 class EnoughError(Exception):
@@ -121,13 +121,13 @@ class Call:
         function: Callable[..., Any],
         args: Any,
         kwargs: Mapping[str, Any],
-        conditions: _pure.Conditions,
+        conditions: pure.Conditions,
         tick: int,
     ) -> None:
         """The tensors among the arguments have been replaced by operands."""
         self.function, self.args, self.kwargs, self.conditions, self.tick = function, args, kwargs, conditions, tick
         self.number = next(self.numbers)
-        self.in_place = function in _pure.IN_PLACE or bool(kwargs.get("inplace"))
+        self.in_place = function in pure.IN_PLACE or bool(kwargs.get("inplace"))
         parts = leaves((*args, *kwargs.values()))
         self.reads = [part.content for part in parts if type(part) is Operand and type(part.content) is Value]
         self.saves = 0
@@ -160,7 +160,7 @@ class Formula:
 
     def __init__(self, target: Value, is_source: Callable[[Value], bool]) -> None:
         self.target = target
-        self.outside: _pure.Conditions | None = None
+        self.outside: pure.Conditions | None = None
         self.sources: list[Value] = []
         self.products: dict[Call, dict[Value, Origin]] = {}
         pending, seen = [target], {target}
@@ -185,19 +185,27 @@ class Formula:
             yield call, [value for value in dict.fromkeys(call.reads) if last_reader[value] is call]
 
     def evaluate(self, sources: list[UntypedStorage], size: int) -> UntypedStorage:
+        """A replay that draws borrows the global generator, so no other thread may be in PyTorch meanwhile."""
+        if any(call.conditions.random is not None for call in self.calls):
+            return _native.alone(partial(self.replay, sources, size, True), True)
+        return self.replay(sources, size, False, True)
+
+    def replay(self, sources: list[UntypedStorage], size: int, random: bool, is_safe: bool) -> UntypedStorage:
+        if not is_safe:
+            raise _native.Error(
+                "a dropout cannot be repeated while another thread stays inside one PyTorch call, which may draw "
+                "random numbers too; generate the plan with `--set recompute=false`"
+            )
         storages = dict(zip(self.sources, sources, strict=True))
         where = self.calls[0].conditions.where
-        random = any(call.conditions.random is not None for call in self.calls)
         configurable = any(call.conditions.is_configurable() for call in self.calls)
-        node = _private.forward_node()  # Autograd orders a backward pass by this counter, which replays advance.
+        node = _torch.forward_node()  # Autograd orders a backward pass by this counter, which replays advance.
         saves = Saves()
-        with _private.out_of_modes(), _private.saved_tensor_hook(saves.pack):
+        with _torch.out_of_modes(), _torch.saved_tensor_hook(saves.pack):
             # If Ctrl-C strikes while they are being put back, the next attempt still knows the script's conditions.
             present = None
             if self.outside is None:
-                present = self.outside = _pure.Conditions(
-                    where, random, configurable, torch.is_autocast_cache_enabled()
-                )
+                present = self.outside = pure.Conditions(where, random, configurable, torch.is_autocast_cache_enabled())
             try:
                 for call, spent in self.steps():
                     call.conditions.establish(present)
@@ -207,7 +215,7 @@ class Formula:
                         del storages[value]
             finally:
                 saves.tensors.clear()
-                _private.set_forward_node(node)
+                _torch.set_forward_node(node)
                 self.outside.establish(None)
                 self.outside = None
         result = storages[self.target]

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
-from offplan._step.saved import is_trainable_leaf
-from offplan._torch import tensors as _private
+from offplan import _torch
 
 
 class Casts:
@@ -21,28 +20,29 @@ class Casts:
         """The cache is empty."""
         self.first_seen: dict[int, tuple[Tensor, object]] = {}
         self.blind = False  # It may hold casts that were made unseen.
-        self.node = _private.forward_node()  # Any cast that is made between passes advances this.
+        self.node = _torch.forward_node()  # Any cast that is made between passes advances this.
 
     def entering_block(self) -> None:
-        if not _private.may_cache_casts(self.device_type):
+        if not _torch.may_cache_casts(self.device_type):
             self.forget()
 
     def begin_pass(self, model: nn.Module, taped: bool) -> None:
-        if _private.may_cache_casts(self.device_type):
-            self.blind |= _private.forward_node() != self.node
+        if _torch.may_cache_casts(self.device_type):
+            self.blind |= _torch.forward_node() != self.node
             self.blind |= not taped and any(parameter.requires_grad for parameter in model.parameters())
 
     def end_pass(self) -> None:
-        self.node = _private.forward_node()
+        self.node = _torch.forward_node()
 
     def are_cached(self) -> bool:
-        return torch.is_autocast_enabled(self.device_type) and torch.is_autocast_cache_enabled()
+        is_on = _torch.is_any_autocast_on() and torch.is_autocast_enabled(self.device_type)
+        return is_on and torch.is_autocast_cache_enabled()
 
     def are_fresh(self, arguments: Iterable[object], value_of: Callable[[Tensor], object]) -> bool:
         """`value_of` gives the same object for as long as a tensor is not written to, or None."""
         fresh = True
         for tensor in arguments:
-            if isinstance(tensor, Tensor) and is_trainable_leaf(tensor) and tensor.dtype == torch.float32:
+            if isinstance(tensor, Tensor) and _torch.is_trainable_leaf(tensor) and tensor.dtype == torch.float32:
                 value = None if self.blind else value_of(tensor)
                 fresh &= value is self.first_seen.setdefault(id(tensor), (tensor, value))[1] and value is not None
         return fresh

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from offplan._torch import tensors as _private
+from offplan._torch import settings
 
 ARITHMETIC = """
     abs add addcdiv addcmul clamp clamp_max clamp_min clip cos div divide erf exp expm1 log log1p masked_fill maximum
@@ -50,9 +50,9 @@ IN_PLACE = frozenset(
     if function.__name__.startswith("__i") or (function.__name__.endswith("_") and function.__name__[0] != "_")
 )
 
-# What picks kernels or rounding, each as a getter and a setter. A script may change any of them for part of a pass.
-GENERAL_SETTINGS = _private.general_settings()
-ALL_SETTINGS = GENERAL_SETTINGS + _private.layer_settings()
+# A script may change any of these for part of a pass.
+GENERAL_SETTINGS = settings.general_settings()
+ALL_SETTINGS = GENERAL_SETTINGS + settings.layer_settings()
 
 
 def draws(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
 
 from torch import UntypedStorage
 
-from offplan import _native
-from offplan._torch import tensors as _private
-
-if TYPE_CHECKING:
-    from offplan._features.recompute.calls import Formula
-    from offplan._memory.buffers import Buffer
+from offplan import _native, _torch
+from offplan._features.recompute.calls import Formula
+from offplan._memory.buffers import Buffer
 
 
 class Snapshot:
@@ -22,11 +18,12 @@ class Snapshot:
     def __init__(self, buffer: Buffer) -> None:
         storage = buffer.storage()
         assert storage is not None
-        self.buffer, self.tensor = buffer, _private.view(storage)
+        with _torch.unseen():
+            self.buffer, self.saved = buffer, _native.Saved(_torch.view(storage))
         self.twin: UntypedStorage | None = None
         if buffer.address:  # It is not dropped.
             self.join()
-        buffer.saved_by(self)
+        self.saved.attach(buffer)
         buffer.snapshot_reference = weakref.ref(self)
 
     def part(self) -> None:
@@ -34,16 +31,16 @@ class Snapshot:
         self.twin = None
 
     def join(self) -> None:
-        self.twin = _private.twin(self.tensor.untyped_storage())
+        self.twin = _torch.twin(self.saved.tensor.untyped_storage())
 
     def leave_home(self) -> None:
         """The script has written to the buffer while it was away, and its home is about to be reused."""
         if self.twin is not None:
-            self.twin = _private.view(self.twin).clone().untyped_storage()
+            self.twin = _torch.view(self.twin).clone().untyped_storage()
 
     def read(self) -> UntypedStorage:
         self.buffer.recompute()  # The engine has seen to this, unless it is out of reach, as in a forked child.
-        return self.tensor.untyped_storage() if self.twin is None else self.twin
+        return self.saved.tensor.untyped_storage() if self.twin is None else self.twin
 
 
 class Recipe:
@@ -55,9 +52,9 @@ class Recipe:
         storage, tensors = self.formula.target.holder(), [holder.tensor for holder in buffer.holders()]
         return (
             storage is not None
-            and _private.tensor_count(buffer.key) == len(tensors)
+            and _torch.tensor_count(buffer.key) == len(tensors)
             and not buffer.pinned(storage)
-            and all(map(_private.is_plain, tensors))
+            and all(map(_torch.is_plain, tensors))
         )
 
     def drop(self, buffer: Buffer) -> bool:
@@ -67,18 +64,29 @@ class Recipe:
             if not self.may_drop(buffer):
                 return False
             vacancy = UntypedStorage(0, device=buffer.registry.device.where)
-            _native.repoint(_private.key_of(vacancy), 0, buffer.size)
+            _native.repoint(_torch.key_of(vacancy), 0, buffer.size)
             self.vacancy = vacancy
         self.formula.target.storage, self.formula.target.dropped = weakref.ref(self.vacancy), True
-        with _private.unseen():
+        with _torch.unseen():
             for holder in buffer.holders():
-                holder.tensor.data = _private.view(self.vacancy, like=holder.tensor)
+                holder.tensor.data = _torch.view(self.vacancy, like=holder.tensor)
+        if (snapshot := buffer.snapshot()) is not None:
+            snapshot.part()
+        visited = buffer.registry.visited
+        visited[:] = [storage for storage in visited if _torch.key_of(storage) != buffer.key]
+        buffer.switch_to(self.vacancy)
         return True
 
     def fill(self, buffer: Buffer) -> None:
-        assert self.vacancy is not None
-        key = _private.key_of(self.vacancy)
+        if self.vacancy is None:
+            return
+        key = _torch.key_of(self.vacancy)
         if not _native.peek(key)[0]:
             result = self.formula.evaluate([snapshot.read() for snapshot in self.snapshots], buffer.size)
             buffer.registry.device.share(self.vacancy)
-            _native.transplant(key, _private.key_of(result))
+            _native.transplant(key, _torch.key_of(result))
+        buffer.follow(self.vacancy)
+        if (snapshot := buffer.snapshot()) is not None:
+            _torch.watch(self.vacancy)
+            snapshot.join()
+        buffer.written = True

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from offplan import _native
-from offplan._features.recompute import pure as _pure
+from offplan import _native, _torch
+from offplan._features.recompute import pure
 from offplan._features.recompute.calls import (
     CONSTANTS,
     MAX_CALLS,
@@ -28,16 +29,15 @@ from offplan._features.recompute.calls import (
 )
 from offplan._features.recompute.casts import Casts
 from offplan._features.recompute.recipes import Recipe, Snapshot
-from offplan._memory import exports as _exports
-from offplan._memory import threads as _threads
+from offplan._memory import exports
 from offplan._memory.buffers import ACTIVATION, PARAMETER, Buffer
-from offplan._step.models import FAST_PATHS
-from offplan._step.operations import leaves
-from offplan._torch import tensors as _private
+from offplan._step import features
+from offplan._step.ticks import Ticker
+from offplan._torch import leaves, patches
+from offplan._torch.patches import Patches
 
-if TYPE_CHECKING:
-    from offplan._step.ticks import Ticker
-
+# In evaluation these take a fused path that rounds differently, but not under a function mode.
+FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 NARROW_FLOATS = (torch.bfloat16, torch.float16)
 
 
@@ -48,7 +48,7 @@ def takes_fast_path(module: nn.Module) -> bool:
 def narrowing(widening: Call, wide: Tensor, value: Value) -> Origin | None:
     """A way back to a whole narrow tensor that was cast to float32 and then saved, as norms do. Without it a narrow
     residual stream, which nothing saves, would lead back through the whole network."""
-    narrow = widening.args[0] if widening.function in _pure.CASTS else None
+    narrow = widening.args[0] if widening.function in pure.CASTS else None
     if not isinstance(narrow, Operand) or not isinstance(narrow.content, Value) or narrow.dtype not in NARROW_FLOATS:
         return None
     storage = narrow.content.storage()
@@ -66,49 +66,74 @@ def narrowing(widening: Call, wide: Tensor, value: Value) -> Origin | None:
     return Origin(call, 0, False)
 
 
-class Tape(_private.FunctionMode):
+class Tape(_torch.FunctionMode, features.Feature):
     def __init__(self, ticker: Ticker) -> None:
         self.ticker, self.where = ticker, ticker.device.where
         self.installed = False
         self.call: Call | None = None  # The one under way.
         self.marked: list[weakref.ref[UntypedStorage]] = []
-        self.casts = Casts(self.where.type)
+        self.fast: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self.casts, self.patches = Casts(self.where.type), Patches()
+        self.patches.apply(
+            {
+                patches.CLEAR_CASTS: self.patches.around(None, self.casts.forget),
+                patches.ENTER_AUTOCAST: self.patches.around(self.casts.entering_block, None),
+            }
+        )
+        for name, root in ticker.models.living_roots().items():
+            self.on_root(root, name)
 
-    def begin_pass(self, model: nn.Module, trains: bool) -> None:
-        wanted = trains and self.ticker.engine.wants() & _native.WANTS_TAPE and not self.installed
+    def on_root(self, module: nn.Module, name: str) -> None:
+        self.fast.update({id(part): part for part in module.modules() if isinstance(part, FAST_PATHS)})
+
+    def on_call(self, call: features.Call) -> None:
+        wanted = call.with_gradients and self.ticker.engine.wants() & _native.WANTS_TAPE and not self.installed
         if wanted and self.is_possible():
             self.__enter__()
             self.installed = True
-        self.casts.begin_pass(model, self.installed)
+        self.casts.begin_pass(call.module, self.installed)
+        self.on_entry(call.module)
 
     def is_possible(self) -> bool:
-        if _private.function_mode_count() or _private.has_compiled() or self.ticker.buffers.addresses_fixed:
+        if _torch.function_mode_count() or _torch.has_compiled() or self.ticker.buffers.addresses_fixed:
             return False
-        return not any(map(takes_fast_path, self.ticker.models.fast.values()))
+        return not any(map(takes_fast_path, self.fast.values()))
 
-    def entering(self, module: nn.Module) -> None:
+    def on_entry(self, module: nn.Module) -> None:
         """For what could not be foreseen when the pass began."""
-        if takes_fast_path(module) or _private.is_compiled(module):
-            self.close()
+        if self.installed and (takes_fast_path(module) or _torch.is_compiled(module)):
+            self.stop()
             self.casts.blind = True
 
-    def end_pass(self) -> None:
-        self.close()
+    def on_return(self) -> None:
+        self.stop()
         self.casts.end_pass()
 
+    def on_step_end(self) -> None:
+        self.stop()
+
     def close(self) -> None:
+        self.stop()
+        self.patches.close()
+
+    def stop(self) -> None:
         """Leaves no mark where nothing needs one: PyTorch ignores `record_stream` on a marked storage."""
-        self.installed = self.installed and not _private.remove_function_mode(self)
+        self.installed = self.installed and not _torch.remove_function_mode(self)
         while self.marked:
             storage = self.marked.pop()()
-            if storage is not None and self.ticker.buffers.find_key(_private.key_of(storage)) is None:
-                _private.unwatch(storage)
+            if storage is not None and self.ticker.buffers.find_key(_torch.key_of(storage)) is None:
+                _torch.unwatch(storage)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or func not in _pure.FUNCTIONS:
+        if torch.compiler.is_compiling() or func not in pure.FUNCTIONS or not self.is_wanted(args, kwargs):
             return func(*args, **kwargs)
-        call = self.note(func, args, kwargs)
+        if pure.draws(func, args, kwargs):  # No other thread may draw between the note of the state and the call.
+            return _native.alone(partial(self.run, func, args, kwargs, True), False)
+        return self.run(func, args, kwargs, False, True)
+
+    def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], random: bool, may_note: bool) -> Any:
+        call = self.note(func, args, kwargs, random) if may_note else None
         if call is None:
             return func(*args, **kwargs)
         try:
@@ -121,33 +146,33 @@ class Tape(_private.FunctionMode):
             self.value_of(tensor, Origin(call, position, False))
         return result
 
-    def note(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Call | None:
+    def is_wanted(self, args: Any, kwargs: dict[str, Any]) -> bool:
         if not self.ticker.attends():
-            return None
+            return False
         if self.casts.are_cached() and not self.casts.are_fresh(leaves((args, list(kwargs.values()))), self.mark):
-            return None
-        if not self.ticker.engine.wants() & _native.WANTS_CALLS or "out" in kwargs or not args:
-            return None
-        random = _pure.draws(function, args, kwargs)
-        if _private.is_transformed() or _pure.is_tuned(function, self.where) or (random and _threads.others_may_draw()):
+            return False
+        return bool(self.ticker.engine.wants() & _native.WANTS_CALLS and "out" not in kwargs and args)
+
+    def note(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], random: bool) -> Call | None:
+        if _torch.is_transformed() or pure.is_tuned(function, self.where):
             return None
         try:
             args, kwargs = mapped(self.describe, args), {key: mapped(self.describe, v) for key, v in kwargs.items()}
         except UnrepeatableError:
             return None
-        conditions = _pure.Conditions(self.where, random, function in _pure.CONFIGURABLE)
+        conditions = pure.Conditions(self.where, random, function in pure.CONFIGURABLE)
         return Call(function, args, kwargs, conditions, self.ticker.buffers.clock)
 
     def describe(self, argument: object) -> object:
         if isinstance(argument, CONSTANTS):
             return argument
-        if not isinstance(argument, Tensor) or not _private.is_plain(argument):
+        if not isinstance(argument, Tensor) or not _torch.is_plain(argument):
             raise UnrepeatableError
-        address, _, size = _native.peek(_private.storage_key(argument))
+        address, _, size = _native.peek(_torch.storage_key(argument))
         if size < _native.MIN_BYTES and not address % _native.CPU_ALIGNMENT:
             if argument.device != self.where and (argument.dim() or not argument.is_cpu):
                 raise UnrepeatableError
-            return Operand(argument, _private.view(argument.untyped_storage()).clone().untyped_storage())
+            return Operand(argument, _torch.view(argument.untyped_storage()).clone().untyped_storage())
         value = self.value_of(argument, None)
         if value is None:
             raise UnrepeatableError
@@ -155,39 +180,38 @@ class Tape(_private.FunctionMode):
 
     def value_of(self, tensor: object, origin: Origin | None) -> Value | None:
         """What a large tensor's storage holds, which comes from `origin` unless it is known already."""
-        key = _private.storage_key(tensor)
+        key = _torch.storage_key(tensor)
         if not key or not isinstance(tensor, Tensor) or _native.peek(key)[2] < _native.MIN_BYTES:
             return None
         return self.mark(tensor, origin)
 
     def mark(self, tensor: Tensor, origin: Origin | None = None) -> Value | None:
-        key = _private.storage_key(tensor)
+        key = _torch.storage_key(tensor)
         if not key:
             return None
         storage, buffer = tensor.untyped_storage(), self.ticker.buffers.find_key(key)
-        value = _private.note_of(storage)
+        value = _torch.note_of(storage)
         if isinstance(value, Value):
             return value
-        if _exports.is_exported(storage) or (buffer is None and self.ticker.buffers.obstacle(tensor)):
+        if exports.may_change_unseen(storage) or (buffer is None and self.ticker.buffers.obstacle(tensor)):
             return None
         if buffer is not None and not buffer.note_writes():
             return None
         value = Value(storage, origin)
-        _private.watch(storage, value)
+        _torch.watch(storage, value)
         self.marked.append(value.storage)
         return value
 
     def source_of(self, value: Value) -> Buffer | None:
         storage = value.holder()
-        buffer = None if storage is None else self.ticker.buffers.find_key(_private.key_of(storage))
+        buffer = None if storage is None else self.ticker.buffers.find_key(_torch.key_of(storage))
         return buffer if buffer is not None and buffer.kind in (ACTIVATION, PARAMETER) else None
 
-    def saving(self, tensor: Tensor, fresh: Buffer | None) -> None:
-        """Comes before each save tick. `fresh` is the tensor's buffer, if that is new."""
+    def on_save(self, tensor: Tensor, fresh: Buffer | None) -> None:
         call = self.call
         if call is not None:
             call.saves += 1
-        if fresh is None:
+        if fresh is None or not self.installed:
             return
         value = self.value_of(tensor, None if call is None else Origin(call, call.saves - 1, True))
         if value is None or value.origin is None:
@@ -209,6 +233,3 @@ class Tape(_private.FunctionMode):
     def offer(self, buffer: Buffer, formula: Formula, sources: list[Buffer]) -> None:
         self.ticker.engine.set_recipe(sources)
         buffer.recipe = Recipe(formula, [source.snapshot() or Snapshot(source) for source in sources])
-
-    def unpacking(self, buffer: Buffer) -> None:
-        """Comes before each unpack tick of a buffer."""

@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
 
 import torch
 from torch import UntypedStorage
 
+from offplan import _torch
 from offplan._features.recompute.calls import Formula
 from offplan._features.recompute.tape import Tape
 from offplan._memory.buffers import Buffer
-from offplan._torch import tensors as _private
-
-if TYPE_CHECKING:
-    from offplan._step.ticks import Ticker
+from offplan._step.ticks import Ticker
 
 COMPARED_BYTES = 1 << 22  # At a time, because a GPU compares into a temporary.
 
 
 def same_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:
     word = torch.int64 if first.nbytes() % 8 == 0 else torch.uint8
-    with _private.out_of_modes():
-        parts = (
-            _private.view(storage).view(word).split(COMPARED_BYTES // word.itemsize) for storage in (first, second)
-        )
+    with _torch.out_of_modes():
+        parts = (_torch.view(storage).view(word).split(COMPARED_BYTES // word.itemsize) for storage in (first, second))
         return all(a.equal(b) for a, b in zip(*parts, strict=True))
 
 
@@ -45,7 +40,7 @@ class TrialTape(Tape):
         if result is not None and original is not None and same_bytes(result, original):
             self.exact[buffer] = formula
 
-    def unpacking(self, buffer: Buffer) -> None:
+    def on_unpack(self, buffer: Buffer) -> None:
         formula = self.exact.pop(buffer, None)
         if formula is None or buffer.left_exposed:
             return

@@ -9,24 +9,27 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import torch
 from torch import UntypedStorage, nn
 from torch.utils.hooks import RemovableHandle
 
-from offplan import _native
+from offplan import _native, _torch
 from offplan._features.sleep.selection import tensors_in
 from offplan._features.sleep.sleepers import Sleeper
-from offplan._memory import exports as _exports
+from offplan._memory import exports
 from offplan._memory.buffers import PARAMETER, Buffer
-from offplan._step.ticks import Ticker, parameters_at
-from offplan._torch import tensors as _private
+from offplan._step.features import Feature
+from offplan._step.models import is_trained_by_call
+from offplan._step.operations import Operations
+from offplan._step.ticks import parameters_at
 
 
-class Pause(Sleeper):
-    def __init__(self, ticker: Ticker) -> None:
-        super().__init__(ticker.buffers)
-        self.ticker = ticker
-        self.borrowed: list[Buffer] = []  # What the session does not manage. It is never there at a tick.
+class Pause(Sleeper, Feature):
+    """One of the run's features for as long as it lasts."""
+
+    def __init__(self, operations: Operations) -> None:
+        super().__init__(operations.ticker.buffers)
+        self.ticker, self.operations = operations.ticker, operations
+        self.borrowed: list[Buffer] = []  # What the run does not manage. It is never there at a tick.
         self.was_watching = False
         self.capture_hook: RemovableHandle | None = None
 
@@ -34,13 +37,14 @@ class Pause(Sleeper):
         self.ticker.call(work)
 
     def before_sleep(self) -> None:
-        if self.ticker.pause is None:
-            self.was_watching = self.ticker.operations.watching
-            self.ticker.operations.close()
+        if not self.ticker.paused:
+            self.was_watching = self.operations.watching
+            self.operations.close()
             self.run(self.begin)
 
     def begin(self) -> None:
-        self.ticker.pause = self
+        self.ticker.features.add(self)
+        self.ticker.pause()
         _native.pause_begin(self.registry.engine)
 
     def adopt(self, storage: UntypedStorage) -> Buffer:
@@ -50,9 +54,8 @@ class Pause(Sleeper):
     def waking(self, models: Sequence[nn.Module], for_passes: list[Buffer], wait: bool) -> int:
         return 0 if self.call(_native.asleep_bytes, list(self.registry.by_key.values())) else self.end()
 
-    def admits(self, module: nn.Module) -> bool:
-        """Serves a module's call in place of a tick, unless the call trains."""
-        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
+    def serves(self, module: nn.Module) -> bool:
+        if is_trained_by_call(module):
             self.end()
             return False
         uses = self.uses_of(module)
@@ -66,6 +69,15 @@ class Pause(Sleeper):
     def serve(self, uses: list[Buffer]) -> None:
         _native.pause_serve(self.registry.engine, uses)
 
+    def on_resume(self) -> None:
+        self.end()
+
+    def on_capture(self, begins: bool) -> None:
+        if begins:
+            self.before_capture()
+        elif self.capture_hook is not None:
+            self.capture_hook.remove()
+
     def before_capture(self) -> None:
         """A generation engine captures its graphs in the room that sleep has made, so what sleeps must not come back.
         The weights that are awake stay on the device for good, and sleeping ones that the graph calls, at home."""
@@ -77,30 +89,27 @@ class Pause(Sleeper):
             lambda module, _: self.pin(self.uses_of(module))
         )
 
-    def after_capture(self) -> None:
-        if self.capture_hook is not None:
-            self.capture_hook.remove()
-
     def pin(self, buffers: list[Buffer]) -> None:
         for buffer in buffers:
             if (storage := buffer.storage()) is not None:
-                _exports.pin(storage, self.ticker)
+                exports.pin(storage, self.ticker)
 
     def end(self) -> int:
         """Returns the size of the copies that it starts."""
-        if self.ticker.pause is not self:
+        if self not in self.ticker.features.all:
             return 0
         copied = self.call(self.resume, self.borrowed)
         if self.was_watching:
-            self.ticker.operations.open()
+            self.operations.open()
         return copied
 
     def resume(self, engine: _native.Engine, borrowed: Sequence[Buffer]) -> int:
-        self.ticker.pause = None
+        self.ticker.resume()
+        self.ticker.features.remove(self)
         copied = _native.pause_end(engine, borrowed)
         for buffer in borrowed:
             if buffer.handle and not buffer.away:
                 if (storage := buffer.storage()) is not None:
-                    _private.unwatch(storage)
+                    _torch.unwatch(storage)
                 self.registry.remove(buffer)
         return copied

@@ -13,15 +13,14 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from offplan import _native
+from offplan import _native, _torch
 from offplan._features.sleep.pause import Pause
 from offplan._features.sleep.selection import Parts, Selection, select
 from offplan._features.sleep.sleepers import EXPORTED, Sleeper, Unplanned
-from offplan._memory import devices as _devices
+from offplan._memory import devices
 from offplan._memory.buffers import GRADIENT, PARAMETER, STATE, Buffer
 from offplan._move import Move
-from offplan._step.run import Session
-from offplan._torch import tensors as _private
+from offplan._step.run import Run
 
 # A sleep that leaves more than this share of its bytes on the device says why.
 NOTEWORTHY_SHARE = 0.02
@@ -31,44 +30,46 @@ _reasons_given: set[str] = set()
 class Request(NamedTuple):
     models: list[nn.Module]
     selection: Selection
-    buffers: Sequence[Buffer] = ()  # The session's, besides those of the selection.
+    run: Run | None  # The one in force.
+    buffers: Sequence[Buffer] = ()  # Its own, besides those of the selection.
 
 
-def request_for(model: nn.Module | None, optimizer: Optimizer | None, parts: Parts) -> Request:
+def request_for(run: Run | None, model: nn.Module | None, optimizer: Optimizer | None, parts: Parts) -> Request:
     if not isinstance(model, nn.Module | None) or not isinstance(optimizer, Optimizer | None):
         raise TypeError("sleep and wake take a torch.nn.Module and a torch.optim.Optimizer, in that order")
     if model is None and optimizer is None:
         raise TypeError("sleep and wake need a model, an optimizer or both")
     models = [] if model is None else [model]
-    return Request(models, select(models, optimizer, parts))
+    return Request(models, select(models, optimizer, parts), run)
 
 
-def request_of(session: Session, model: nn.Module | None, optimizer: Optimizer | None, parts: Parts) -> Request:
+def request_of(run: Run, model: nn.Module | None, optimizer: Optimizer | None, parts: Parts) -> Request:
     """For a runtime. Without a model it takes those that it has seen called, or before any, all weights."""
-    if Session.current is not session:
+    if not run.patches.attached:
         raise _native.Error("the runtime has been closed; offplan.sleep and offplan.wake work without one")
-    if optimizer is None and session.boundaries.anchor is not None:
-        optimizer = session.boundaries.anchor()
-    if session.ticker is None:
-        return Request([], select([], None, parts))
-    roots = list(session.ticker.models.living_roots().values())
+    if optimizer is None and run.boundaries.anchor is not None:
+        optimizer = run.boundaries.anchor()
+    if run.ticker is None:
+        return Request([], select([], None, parts), run)
+    roots = list(run.ticker.models.living_roots().values())
     models = roots if model is None else [model]
     kinds = {kind for kind, wanted in zip((PARAMETER, GRADIENT, STATE), parts, strict=True) if wanted}
-    known = [buffer for buffer in session.ticker.buffers.by_key.values() if buffer.kind in kinds]
+    known = [buffer for buffer in run.ticker.buffers.by_key.values() if buffer.kind in kinds]
     buffers = [b for b in known if b.kind == STATE or (model is None and (b.name is not None or not roots))]
-    return Request(models, select(models, optimizer, parts), buffers)
+    return Request(models, select(models, optimizer, parts), run, buffers)
 
 
-def _session_sleepers(session: Session, selection: Selection) -> list[Sleeper]:
-    ticker = session.open_for(selection.for_passes, session.about_to_train)
+def _run_sleepers(run: Run, selection: Selection) -> list[Sleeper]:
+    ticker = run.open_for(selection.for_passes, run.about_to_train)
     if ticker is not None and (ticker.inside or ticker.capturing):
         raise _native.Error("sleep and wake cannot run while a CUDA graph is being captured, or in a signal handler")
-    return [] if ticker is None else [ticker.pause or Pause(ticker)]
+    under_way: list[Sleeper] = [feature for feature in run.features.all if isinstance(feature, Pause)]
+    return [] if ticker is None else under_way or [Pause(run.operations)]
 
 
 def _own_sleepers(places: set[torch.device], opens: bool, spill_dir: str | None) -> list[Sleeper]:
     """What a model on a GPU keeps on the CPU is off its device already."""
-    gpus = sorted((place for place in places if _devices.kind_of(place) == "cuda"), key=str)
+    gpus = sorted((place for place in places if devices.kind_of(place) == "cuda"), key=str)
     if others := {place.type for place in places} - {"cuda", "cpu", "meta"}:
         raise _native.Error(f"the model is on {' and '.join(sorted(others))}; only the CPU and CUDA GPUs can sleep")
     sleepers: list[Sleeper] = []
@@ -83,20 +84,15 @@ def _own_sleepers(places: set[torch.device], opens: bool, spill_dir: str | None)
     return sleepers
 
 
-def _sleepers(selection: Selection, opens: bool, spill_dir: str | None = None) -> list[Sleeper]:
-    session = Session.current
-    return (
-        _own_sleepers(selection.places, opens, spill_dir) if session is None else _session_sleepers(session, selection)
-    )
+def _sleepers(request: Request, opens: bool, spill_dir: str | None = None) -> list[Sleeper]:
+    run, selection = request.run, request.selection
+    return _own_sleepers(selection.places, opens, spill_dir) if run is None else _run_sleepers(run, selection)
 
 
 def _before_step(*_: object) -> None:
-    """An update ends a pause, and a wake that nobody has waited for."""
+    """An update ends a wake that nobody has waited for."""
     if torch.compiler.is_compiling():
         return
-    ticker = None if Session.current is None else Session.current.ticker
-    if ticker is not None and ticker.pause is not None:
-        ticker.pause.end()
     for sleeper in list(Unplanned.by_device.values()):
         sleeper.before_update()
 
@@ -104,7 +100,7 @@ def _before_step(*_: object) -> None:
 @functools.cache
 def _watch_steps() -> None:
     """For good: PyTorch does not let such a hook remove itself."""
-    _private.never_compile(_before_step)
+    _torch.never_compile(_before_step)
     register_optimizer_step_pre_hook(_before_step)
 
 
@@ -112,7 +108,7 @@ def _explain(left: Counter[str], total_bytes: int) -> None:
     if left.total() > NOTEWORTHY_SHARE * total_bytes:
         for reason in sorted(left.keys() - _reasons_given):
             _reasons_given.add(reason)
-            _devices.say(f"{_native.format_size(left[reason])} of tensors cannot sleep: they are {reason}")
+            devices.say(f"{_native.format_size(left[reason])} of tensors cannot sleep: they are {reason}")
 
 
 def _finish_sleep(move: Move, sleeper: Sleeper, buffers: list[Buffer], unmovable: Counter[str]) -> None:
@@ -133,13 +129,13 @@ def _finish_wake(move: Move, sleeper: Sleeper, buffers: list[Buffer]) -> None:
 
 def sleep(request: Request, wait: bool, spill_dir: str | os.PathLike[str] | None = None) -> Move:
     move, selection = Move(), request.selection
-    for sleeper in _sleepers(selection, True, None if spill_dir is None else os.path.abspath(spill_dir)):
+    for sleeper in _sleepers(request, True, None if spill_dir is None else os.path.abspath(spill_dir)):
         _watch_steps()
         sleeper.before_sleep()
         buffers, unmovable = sleeper.gather(selection.for_passes + selection.for_updates)
         buffers = sorted(dict.fromkeys((*buffers, *request.buffers)), key=lambda buffer: buffer.kind == STATE)
         move.copied_bytes += sleeper.call(_native.sleep_start, buffers)
-        move._steps.append(functools.partial(_finish_sleep, move, sleeper, buffers, unmovable))
+        move.then(functools.partial(_finish_sleep, move, sleeper, buffers, unmovable))
     if wait:
         move.wait()
     return move
@@ -147,13 +143,13 @@ def sleep(request: Request, wait: bool, spill_dir: str | os.PathLike[str] | None
 
 def wake(request: Request, wait: bool) -> Move:
     move, selection = Move(), request.selection
-    for sleeper in _sleepers(selection, False):
+    for sleeper in _sleepers(request, False):
         for_passes = sleeper.registry.find_all(selection.for_passes)
         for_updates = sleeper.registry.find_all(selection.for_updates)
         buffers = list(dict.fromkeys((*for_passes, *for_updates, *request.buffers)))
         move.copied_bytes += sleeper.call(_native.wake_start, buffers)
         move.copied_bytes += sleeper.waking(request.models, for_passes, wait)
-        move._steps.append(functools.partial(_finish_wake, move, sleeper, buffers))
+        move.then(functools.partial(_finish_wake, move, sleeper, buffers))
     if wait:
         move.wait()
     return move

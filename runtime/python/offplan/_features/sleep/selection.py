@@ -9,16 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from offplan._torch import fsdp as _private_sleep
-from offplan._torch import tensors as _private
+from offplan import _torch
+from offplan._torch import fsdp
 
 # Where Accelerate's wrapper and ZeroRedundancyOptimizer keep the optimizer that has the state.
 WRAPPED_OPTIMIZERS = ("optimizer", "optim")
-SPARSE_PARTS = {
-    torch.sparse_coo: ("_indices", "_values"),
-    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
-    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
-}
 
 Parts = tuple[bool, bool, bool]  # Whether weights, gradients and state are selected.
 
@@ -40,8 +35,8 @@ def tensors_in(value: object) -> Iterator[Tensor]:
         return
     elif hasattr(value, "__tensor_flatten__"):
         yield from tensors_in([getattr(value, name) for name in value.__tensor_flatten__()[0]])
-    elif value.layout in SPARSE_PARTS:
-        yield from (getattr(value.detach(), name)() for name in SPARSE_PARTS[value.layout])
+    elif value.layout in _torch.SPARSE_PARTS:
+        yield from (getattr(value.detach(), name)() for name in _torch.SPARSE_PARTS[value.layout])
     else:
         yield value
 
@@ -56,11 +51,11 @@ def states_of(optimizer: Optimizer) -> Iterator[object]:
 def select(models: Iterable[nn.Module], optimizer: Optimizer | None, parts: Parts) -> Selection:
     weights: list[Tensor] = []
     gradients: list[Tensor | None] = []
-    with _private.unseen():
+    with _torch.unseen():
         for model in models:
             weights += (*model.parameters(), *model.buffers())
-            weights += _private_sleep.fsdp_tensors(model, _private_sleep.WEIGHTS)
-            gradients += _private_sleep.fsdp_tensors(model, _private_sleep.GRADIENTS)
+            weights += fsdp.fsdp_tensors(model, fsdp.WEIGHTS)
+            gradients += fsdp.fsdp_tensors(model, fsdp.GRADIENTS)
         gradients += (weight.grad for weight in weights if weight.is_leaf)
         states = [] if optimizer is None else list(states_of(optimizer))
         found = [list(tensors_in(group)) for group in (weights, gradients, states)]

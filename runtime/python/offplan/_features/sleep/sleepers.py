@@ -6,7 +6,6 @@ Never both, since each would clear the marks by which the other sees writes.
 from __future__ import annotations
 
 import os
-import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -16,28 +15,23 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils.hooks import RemovableHandle
 
-from offplan import _native
-from offplan._memory import devices as _devices
-from offplan._memory import exports as _exports
-from offplan._memory import writes as _writes
-from offplan._memory.buffers import FOREIGN, PARAMETER, Buffer, Registry
-from offplan._memory.cpu import Cpu
-from offplan._memory.gpu import Gpu
-from offplan._torch import fsdp as _private_sleep
-from offplan._torch import tensors as _private
+from offplan import _native, _torch
+from offplan._memory import exports, opening, writes
+from offplan._memory.buffers import PARAMETER, Buffer
+from offplan._memory.registry import FOREIGN, Registry
 
 EngineCall = Callable[[_native.Engine, Sequence[Buffer]], int | None]
 
-SMALL = f"smaller than {_native.format_size(_exports.LEAST_BYTES)}"
+SMALL = f"smaller than {_native.format_size(exports.LEAST_BYTES)}"
 EXPORTED = "exported, captured by a CUDA graph, or more than the host has room for"
 
 
 class Sleeping(Buffer):
-    """A storage that only sleep and wake move. No other thread computes on it then, and from its adoption on every
-    export of it is seen. Its kind is a parameter's, whose home a GPU can always reach."""
+    """A storage that only sleep and wake move. From its adoption on every export of it is seen. Its kind is
+    a parameter's, whose home a GPU can always reach."""
 
     def pinned(self, storage: UntypedStorage) -> bool:
-        return self.registry.addresses_fixed or _exports.is_exported(storage)
+        return self.registry.addresses_fixed or exports.is_exported(storage)
 
 
 class Sleeper(ABC):
@@ -60,15 +54,7 @@ class Sleeper(ABC):
 
     def call(self, function: EngineCall, buffers: Sequence[Buffer]) -> int:
         results: list[int | None] = []
-
-        def work() -> None:
-            try:
-                self.registry.at_rest = True
-                results.append(function(self.registry.engine, buffers))
-            finally:
-                self.registry.at_rest = False
-
-        self.run(work)
+        self.run(lambda: results.append(function(self.registry.engine, buffers)))
         return sum(filter(None, results))
 
     def synchronize(self) -> None:
@@ -80,7 +66,7 @@ class Sleeper(ABC):
         left: Counter[str] = Counter()
 
         def work() -> None:
-            for key, tensor in {_private.storage_key(tensor): tensor for tensor in tensors}.items():
+            for key, tensor in {_torch.storage_key(tensor): tensor for tensor in tensors}.items():
                 buffer = self.current(key)
                 if buffer is None and key and tensor.device == self.device.where:
                     if reason := self.obstacle(tensor):
@@ -90,8 +76,9 @@ class Sleeper(ABC):
                 if buffer is not None:
                     buffers.append(buffer)
 
-        _writes.watcher.catch_up()
-        with _private.unseen():
+        writes.watcher.catch_up()
+        self.device.watch_libraries()
+        with _torch.unseen():
             self.run(work)
         return buffers, +left
 
@@ -99,32 +86,31 @@ class Sleeper(ABC):
         """A storage's buffer, unless the script has since resized or shared the storage."""
         buffer = self.registry.find_key(key)
         storage = None if buffer is None else buffer.storage()
-        if buffer is None or storage is None or (buffer.note_writes() and not _private_sleep.is_lent(storage)):
+        if buffer is None or storage is None or (buffer.note_writes() and not _torch.is_lent(storage)):
             return buffer
         self.registry.remove(buffer)
         return None
 
     def obstacle(self, tensor: Tensor) -> str | None:
-        key = _private.storage_key(tensor)
+        key = _torch.storage_key(tensor)
         address, context, size = _native.peek(key)
-        if size < _exports.LEAST_BYTES:
+        if size < exports.LEAST_BYTES:
             return SMALL
         reason = self.registry.obstacle(tensor)
         if reason not in (None, FOREIGN):
             return reason
         storage = tensor.untyped_storage()
-        if _exports.is_exported(storage):
+        if exports.is_exported(storage):
             return EXPORTED
         if reason is None:
-            return FOREIGN if _private_sleep.is_lent(storage) else None
-        if address == context and _private.tensor_count(key) == 1:  # NumPy has seen it, and has let go of it.
+            return FOREIGN if _torch.is_lent(storage) else None
+        if address == context and _torch.tensor_count(key) == 1:  # NumPy has seen it, and has let go of it.
             return None
         return None if self.registry.absorb(tensor, PARAMETER) else FOREIGN
 
     def adopt(self, storage: UntypedStorage) -> Buffer:
         buffer = Sleeping(self.registry, PARAMETER, storage)
-        self.registry.engine.add(buffer, PARAMETER, buffer.address - buffer.skew, buffer.skew + buffer.size)
-        self.registry.by_key[buffer.key] = buffer
+        self.registry.add(buffer)
         return buffer
 
 
@@ -134,18 +120,17 @@ class Unplanned(Sleeper):
     by_device: ClassVar[dict[torch.device, Unplanned]] = {}
 
     def __init__(self, where: torch.device, spill_dir: str | None) -> None:
-        _private.probe()
-        _exports.watch_without_session()
-        device = Gpu(where, None) if _devices.kind_of(where) == "cuda" else Cpu(None)
+        opening.prepare()
+        device = opening.device_at(where, None)
         # An engine for recording that is never ticked, and that leaves CUPTI alone.
         super().__init__(Registry(device.open_engine(None, spill_dir, False, True), device))
-        self.spill_dir, self.lock = spill_dir, threading.RLock()
+        self.spill_dir = spill_dir
         self.inside = self.arriving = False
         self.hooks: list[RemovableHandle] = []
         self.by_device[where] = self
 
     def run(self, work: Callable[[], None]) -> None:
-        with self.lock:
+        with self.registry.lock:
             if self.inside:
                 raise _native.Error("a sleep or a wake cannot start in the middle of another, as from a signal handler")
             try:
@@ -173,7 +158,7 @@ class Unplanned(Sleeper):
                 self.awake()
 
         if any(buffer.away for buffer in for_passes):
-            _private.never_compile(before_call)
+            _torch.never_compile(before_call)
             hook = nn.modules.module.register_module_forward_pre_hook(before_call)
             self.hooks.append(hook)
         return 0
@@ -193,10 +178,10 @@ class Unplanned(Sleeper):
 
     def close(self) -> None:
         """Brings every tensor back, and frees the homes."""
-        self.run(self.registry.engine.restore)
+        self.run(self.registry.bring_back)
         self.awake()
-        self.run(self.registry.clear)
-        self.registry.engine.close()
+        with self.registry.lock:
+            self.registry.close()
         del self.by_device[self.device.where]
 
 
