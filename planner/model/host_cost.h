@@ -6,10 +6,10 @@
 #include "base/numbers.h"
 #include "base/step.h"
 
-#define OFF_TICK_HOST_S 12e-6
-#define OFF_ACTION_HOST_S 20e-6
+#define OFF_TICK_HOST_S 20e-6
+#define OFF_ACTION_HOST_S 25e-6
 #define OFF_DROP_HOST_S 100e-6
-#define OFF_TAPE_HOST_S 6e-6 /* for each tick of a plan that recomputes anything */
+#define OFF_TAPE_HOST_S 12e-6 /* for each tick of a plan that recomputes anything */
 /* A full heap has no hole for a temporary this large, and maps scattered chunks for it. */
 #define OFF_MAPPED_GROWTH_BYTES (256 * OFF_MIB)
 #define OFF_MAP_S_PER_GIB 4e-3
@@ -21,7 +21,7 @@ static inline double off_host_cost_s(const off_step *step, double seconds) {
 /* What the search adds to a step's time. A host that is busy for over a quarter of the step is a cost even while the
  * GPU hides it: that takes a core from the script's loaders, and a busier machine or a faster card shows it. */
 static inline double off_host_burden_s(double step_s, double host_s) {
-    return host_s > step_s / 4 ? host_s - step_s / 4 : 0;
+    return host_s > step_s / 4 ? 2 * (host_s - step_s / 4) : 0;
 }
 
 /* Noting its calls in the forward pass takes about as long as repeating them. */
