@@ -69,6 +69,7 @@ lint: configure
 	@scripts/environment $(venv) $(TORCH) lint
 	$(call files,'*.c' '*.h' '*.cpp') clang-format --dry-run --Werror
 	$(call files,'*.c' '*.h' '*.cpp') $(python) scripts/check_includes.py
+	PYTHONPATH=runtime/python lint-imports --no-cache
 	$(python) -m ruff check
 	$(python) -m ruff format --check
 	$(call files,'*.lua') luacheck --quiet --no-color
