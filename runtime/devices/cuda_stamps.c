@@ -59,7 +59,8 @@ static int64_t time_of(const off_cuda *cuda, off_mark *mark, const off_mark **kn
 static void fill_in(const off_cuda *cuda, const off_stamp *stamp, const off_mark **known) {
     int64_t toward_ns = time_of(cuda, stamp->toward, known), at_ns = time_of(cuda, stamp->point.marks[0], known);
     for (int i = 1; i < OFF_POINT_MARKS; i++)
-        at_ns = off_max(at_ns, time_of(cuda, stamp->point.marks[i], &(const off_mark *){*known}));
+        if (stamp->point.marks[i])
+            at_ns = off_max(at_ns, time_of(cuda, stamp->point.marks[i], &(const off_mark *){*known}));
     if (stamp->point.marks[0]->at_ns && (toward_ns || !stamp->toward))
         *stamp->when_ns = at_ns + (int64_t)(stamp->share * (double)off_max(toward_ns - at_ns, 0));
 }
