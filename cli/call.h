@@ -21,6 +21,7 @@ typedef enum cli_option_id {
     CLI_JSON,
     CLI_SPILL_DIR,
     CLI_STATS,
+    CLI_PROFILE,
     CLI_STRICT,
     CLI_POINTS,
     CLI_HOST_LINK,

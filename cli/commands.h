@@ -44,6 +44,9 @@ extern const cli_command cli_sweep_command, cli_page_command, cli_trace_command;
  * output goes to standard error, and its input is kept for that run. */
 cli_exit cli_record(const cli_call *call, const char *path, bool rehearsal, off_profile *out);
 
+/* Leaves the default in `count` if the flag was not given. */
+cli_exit cli_parse_count(const char *flag, const char *text, int most, int *count);
+
 /* Each of these finds the mistakes in a later stage's options, before time goes into an earlier one. */
 cli_exit cli_check_generate_options(const cli_call *call);
 cli_exit cli_check_run_options(const cli_call *call);

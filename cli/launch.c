@@ -40,11 +40,17 @@ static cli_exit make_search_path(cli_launch *launch) {
 
 /* Not Jansson, which takes only UTF-8. Other bytes pass as they are: Python decodes its environment as it decodes file
  * names, so any path comes back the same. */
-static void put_text(FILE *json, const char *key, const char *text) {
-    fprintf(json, ",\"%s\":\"", key);
+static void put_string(FILE *json, const char *text) {
+    fputc('"', json);
     for (const unsigned char *c = (const unsigned char *)text; *c; c++)
         fprintf(json, *c < ' ' || *c == '"' || *c == '\\' ? "\\u%04x" : "%c", *c);
     fputc('"', json);
+}
+
+static void put_text(FILE *json, const char *key, const char *text) {
+    fprintf(json, ",\"%s\":%s", key, text ? "" : "null");
+    if (text)
+        put_string(json, text);
 }
 
 static cli_exit put_path(FILE *json, const char *key, const char *path) {
@@ -105,6 +111,46 @@ cli_exit cli_launch_run(cli_launch *out, const char *plan, const char *spill_dir
     return finish(out, json,
                   put_path(json, "plan", plan) || put_path(json, "spill_dir", spill_dir) ||
                       put_path(json, "stats", stats));
+}
+
+static void put_flag(FILE *json, int *count, const char *flag, const char *value) {
+    if (!value)
+        return;
+    fprintf(json, "%s\"%s\",", (*count)++ ? "," : "", flag);
+    put_string(json, value);
+}
+
+/* Those for the planner, other than the limits. */
+static void put_flags(FILE *json, const cli_call *call) {
+    int count = call->options[CLI_HOST_UPDATE] != NULL;
+    fprintf(json, ",\"flags\":[%s", count ? "\"--host-update\"" : "");
+    put_flag(json, &count, "--policy", call->options[CLI_POLICY]);
+    put_flag(json, &count, "--master-dtype", call->options[CLI_MASTER_DTYPE]);
+    for (size_t s = 0; s < call->setting_count; s++)
+        put_flag(json, &count, "--set", call->settings[s]);
+    fputc(']', json);
+}
+
+cli_exit cli_launch_auto(cli_launch *out, const cli_call *call, int calls, int meeting_fd) {
+    const char *const *options = call->options;
+    size_t length;
+    FILE *json = begin(out, &length, "auto");
+    if (!json)
+        return cli_fail("out of memory");
+    fprintf(json, ",\"strict\":%s,\"json\":%s", options[CLI_STRICT] ? "true" : "false",
+            options[CLI_JSON] ? "true" : "false");
+    if (calls)
+        fprintf(json, ",\"calls\":%d", calls);
+    put_text(json, "limit", options[CLI_LIMIT]);
+    put_text(json, "host_limit", options[CLI_HOST_LIMIT]);
+    put_text(json, "command", cli_quote_all(call->script).text);
+    put_flags(json, call);
+    put_descriptor(json, "meeting", meeting_fd);
+    return finish(out, json,
+                  put_path(json, "folder", options[CLI_POLICY] ? "." : NULL) ||
+                      put_path(json, "plan", options[CLI_OUTPUT]) || put_path(json, "profile", options[CLI_PROFILE]) ||
+                      put_path(json, "spill_dir", options[CLI_SPILL_DIR]) ||
+                      put_path(json, "stats", options[CLI_STATS]));
 }
 
 cli_exit cli_check_script(char *const *script) {

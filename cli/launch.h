@@ -2,6 +2,7 @@
 #ifndef CLI_LAUNCH_H
 #define CLI_LAUNCH_H
 
+#include "cli/call.h"
 #include "cli/paths.h"
 
 /* The values of the two variables that carry a launch. */
@@ -15,6 +16,8 @@ typedef struct cli_launch {
 cli_exit cli_launch_recording(cli_launch *out, const char *output, int steps, int calls, const char *spill_dir,
                               char *const *script, int trail_fd, int meeting_fd);
 cli_exit cli_launch_run(cli_launch *out, const char *plan, const char *spill_dir, const char *stats, bool strict);
+/* `calls` is 0 for the default. */
+cli_exit cli_launch_auto(cli_launch *out, const cli_call *call, int calls, int meeting_fd);
 
 /* Refuses a script that cannot be started, or that would not load offplan. */
 cli_exit cli_check_script(char *const *script);

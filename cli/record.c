@@ -26,8 +26,7 @@ typedef struct recording {
     int trail_fd, meeting_fd; /* see cli_launch_recording */
 } recording;
 
-/* Leaves the default in `count` if the flag was not given. */
-static cli_exit parse_count(const char *flag, const char *text, int most, int *count) {
+cli_exit cli_parse_count(const char *flag, const char *text, int most, int *count) {
     char *rest = NULL;
     long value = text ? strtol(text, &rest, 10) : *count;
     if (text && (*rest || value < 1 || value > most))
@@ -139,8 +138,8 @@ static void summarise(const off_profile *profile) {
 
 cli_exit cli_record(const cli_call *call, const char *path, bool rehearsal, off_profile *out) {
     recording r = {.path = path, .steps = DEFAULT_STEPS};
-    CLI_TRY(parse_count("--steps", call->options[CLI_STEPS], MAX_STEPS, &r.steps));
-    CLI_TRY(parse_count("--calls", call->options[CLI_CALLS], OFF_MAX_CALLS, &r.calls));
+    CLI_TRY(cli_parse_count("--steps", call->options[CLI_STEPS], MAX_STEPS, &r.steps));
+    CLI_TRY(cli_parse_count("--calls", call->options[CLI_CALLS], OFF_MAX_CALLS, &r.calls));
     CLI_TRY(cli_check_script(call->script));
     CLI_TRY(cli_check_spill_dir(call->options[CLI_SPILL_DIR]));
     CLI_TRY(choose_paths(&r, call->script));

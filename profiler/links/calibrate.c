@@ -213,7 +213,7 @@ static void fill_with_noise(uint64_t *words, int64_t count) {
         words[i] = state = state * 6364136223846793005U + 1442695040888963407U;
 }
 
-static offrt_status measure_tiers(bench *on, off_link links[OFF_TIERS], offrt_error *err) {
+static offrt_status measure_tiers(bench *on, int tier_count, off_link links[OFF_TIERS], offrt_error *err) {
     if (on->device->kind == OFF_DEVICE_CPU) {
         fill_with_noise((uint64_t *)on->block, SLOTS * on->slot_bytes / (int64_t)sizeof(uint64_t));
         if (!(on->load = off_load_start()))
@@ -224,16 +224,16 @@ static offrt_status measure_tiers(bench *on, off_link links[OFF_TIERS], offrt_er
     }
     OFF_TRY(on->device->ops->synchronize(on->device, err));
     OFF_TRY(measure_tier(on, OFF_TIER_HOST, &links[OFF_TIER_HOST], err));
-    offrt_status status = measure_tier(on, OFF_TIER_DISK, &links[OFF_TIER_DISK], err);
+    offrt_status status = tier_count > OFF_TIER_DISK ? measure_tier(on, OFF_TIER_DISK, &links[OFF_TIER_DISK], err) : OFFRT_OK;
     return status == OFFRT_IO || status == OFFRT_NO_MEMORY ? OFFRT_OK : status;
 }
 
 offrt_status off_calibrate(off_device *device, int64_t volume_bytes, int64_t block_bytes, off_link links[OFF_TIERS],
                            offrt_error *err) {
-    return off_calibrate_with((off_company){0}, device, volume_bytes, block_bytes, links, err);
+    return off_calibrate_with((off_company){0}, device, OFF_TIERS, volume_bytes, block_bytes, links, err);
 }
 
-offrt_status off_calibrate_with(off_company company, off_device *device, int64_t volume_bytes, int64_t block_bytes,
+offrt_status off_calibrate_with(off_company company, off_device *device, int tier_count, int64_t volume_bytes, int64_t block_bytes,
                                 off_link links[OFF_TIERS], offrt_error *err) {
     memset(links, 0, OFF_TIERS * sizeof *links);
     bench on = {.device = device,
@@ -244,7 +244,7 @@ offrt_status off_calibrate_with(off_company company, off_device *device, int64_t
     void *block;
     OFF_TRY(device->ops->allocate(device, SLOTS * on.slot_bytes, &block, err));
     on.block = block;
-    offrt_status status = measure_tiers(&on, links, err);
+    offrt_status status = measure_tiers(&on, tier_count, links, err);
     device->ops->deallocate(device, block, SLOTS * on.slot_bytes);
     return status;
 }

@@ -111,7 +111,7 @@ static int32_t span_of(const life *buffer, const off_buffer *out, int32_t tick_c
 }
 
 static bool emit(const off_slot *slot, life *buffer, off_step *step) {
-    bool exists = slot->kind == OFFRT_ACTIVATION ? buffer->born >= 0 : buffer->source || slot->holder;
+    bool exists = slot->kind == OFFRT_ACTIVATION ? buffer->born >= 0 : buffer->source || slot->holder || slot->was_held;
     if (!exists)
         return true;
     off_buffer *out = &step->buffers[step->buffer_count++];

@@ -95,7 +95,7 @@ static offrt_status merge_times(const off_traced_step *timed, size_t count, cons
         if (timed[s].saved_bytes == reference->saved_bytes && same_ticks(&timed[s], reference))
             alike[alike_count++] = &timed[s];
     for (int32_t t = 0; alike_count && t < profile->step.tick_count; t++)
-        merge_interval(alike, alike_count, alike[0] == timed, t, scratch,
+        merge_interval(alike, alike_count, alike[0]->tries, t, scratch,
                        &profile->intervals[off_rotated(t, profile->step.tick_count)]);
     profile->timed_steps = (int32_t)alike_count;
     free(alike);
@@ -172,7 +172,7 @@ static offrt_status copy_ticks(const off_trace *trace, const off_traced_step *re
     return OFFRT_OK;
 }
 
-offrt_status off_trace_merge(const off_trace *trace, off_profile *profile, offrt_error *err) {
+offrt_status off_trace_merge(const off_trace *trace, int64_t input_bytes, off_profile *profile, offrt_error *err) {
     size_t finished = trace->steps.count - 1;
     if (finished <= OFF_STAGE_TIMED)
         return off_fail(err, OFFRT_INVALID, "the script took %zu optimizer steps, and a recording needs %d", finished,
@@ -184,5 +184,7 @@ offrt_status off_trace_merge(const off_trace *trace, off_profile *profile, offrt
     for (size_t s = 0; s < finished; s++)
         merge_memory(&trace->steps.items[s], s == OFF_STAGE_WARM_UP, reference, &profile->step);
     OFF_TRY(off_trace_merge_buffers(trace, reference, &profile->step, err));
+    if (input_bytes)
+        OFF_TRY(off_trace_resize(trace, reference, input_bytes, profile, err));
     return off_attribute_to_modules(profile, err);
 }

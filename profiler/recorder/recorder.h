@@ -1,4 +1,4 @@
-/* Records steps of a script that runs on a frugal runtime, and turns them into a profile.
+/* Records steps of a script while its runtime has no plan in force, and turns them into profiles.
  *
  * The first step warms up. In the second the client reports every buffer that an operation touches. The rest are timed,
  * with those buffers brought in beforehand, and in the first of them the client tries its recipes.
@@ -25,10 +25,38 @@ typedef struct off_memory_sample {
 /* Gets the runtime's `user` pointer. */
 typedef void off_sampler(void *user, off_memory_sample *out);
 
-/* `rt` comes from off_runtime_open_frugal, has a `memory` callback, and outlives the recorder. CUPTI is left alone if
- * the script has a profiler running. */
-offrt_status off_recorder_open(offrt *rt, off_sampler *sample, bool script_profiles, off_recorder **out,
+/* What the recorders of one runtime find out once. It starts as zero. */
+typedef struct off_findings {
+    int64_t setup_bytes;
+    int tier_count; /* of the links that have been measured */
+    off_link links[OFF_TIERS];
+} off_findings;
+
+/* `rt` has a `memory` callback. It and `findings` outlive the recorder, which starts suspended. */
+offrt_status off_recorder_open(offrt *rt, off_sampler *sample, off_findings *findings, off_recorder **out,
                                offrt_error *err);
+
+/* Starts or goes on, while no plan is in force and no other recorder is at work. The client then names every buffer
+ * again. CUPTI is left alone if the script has a profiler running.
+ *
+ * One that has seen training goes on just before a forward tick that begins a pass, and the step counts as a whole one.
+ */
+offrt_status off_recorder_resume(off_recorder *recorder, bool script_profiles, offrt_error *err);
+/* False if the steps on record have no such pass. */
+bool off_recorder_can_resume(const off_recorder *recorder);
+
+/* Between two calls of a script that has not trained. Otherwise the step under way is dropped from its first call on. */
+offrt_status off_recorder_suspend(off_recorder *recorder, offrt_error *err);
+
+/* Lets idle buffers stay on the device as far as this limit allows. With 0, as at first, none does. */
+void off_recorder_set_room(off_recorder *recorder, int64_t limit_bytes);
+
+typedef struct off_recorded {
+    int32_t steps;
+    int64_t plain_bytes; /* the peak so far, had nothing been offloaded */
+} off_recorded;
+
+off_recorded off_recorder_summary(const off_recorder *recorder);
 
 /* These two stand in for offrt_name and offrt_tick. */
 offrt_status off_recorder_name(off_recorder *recorder, offrt_buffer *buffer, const char *name, offrt_error *err);
@@ -60,15 +88,19 @@ void off_recorder_forget(off_recorder *recorder, offrt_buffer *buffer);
 /* Notes that the current interval touches the buffer. */
 void off_recorder_touch(off_recorder *recorder, const offrt_buffer *buffer);
 
-/* Names the other processes that will calibrate the same links. */
-void off_recorder_set_company(off_recorder *recorder, off_company company);
+typedef struct off_profile_request {
+    off_company company; /* the other processes that will calibrate the same links */
+    int64_t input_bytes; /* of each pass of training; 0 for the largest on record */
+    bool may_spare_disk; /* under a GPU, that link is left zero if the host has ample room */
+} off_profile_request;
 
-/* Completes a profile in which the caller has put the modules, the model, the command and the framework: merges the
- * finished steps, of which one must be timed, or else the calls of a script that never trained, and calibrates the
- * links. The caller frees it, even after a failure. */
-offrt_status off_recorder_finish(off_recorder *recorder, off_profile *profile, offrt_error *err);
+/* Suspends, and completes a profile in which the caller has put the modules, the model, the command and the framework:
+ * merges the finished steps, of which one must be timed, or else the calls of a script that never trained, and
+ * calibrates the links unless that has been done. The caller frees it, even after a failure. */
+offrt_status off_recorder_finish(off_recorder *recorder, off_profile_request request, off_profile *profile,
+                                 offrt_error *err);
 
-/* The runtime may then go on under a plan, by offrt_set_plan. */
+/* Accepts NULL. */
 void off_recorder_close(off_recorder *recorder);
 
 #endif

@@ -6,13 +6,13 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #define TRIAL_MARGIN_S 0.002
 #define BUSY_TAIL_S 0.001
 
 void off_timing_start(off_timing *timing, off_device *device, bool script_profiles) {
     timing->device = device;
+    timing->skips = true; /* Work may be under way. */
     if (script_profiles)
         off_describe(&timing->refusal, OFFRT_DEVICE, "the script runs a profiler of its own");
     else if (device->kind == OFF_DEVICE_CUDA && off_collector_open(&timing->collector, &timing->refusal) != OFFRT_OK)
@@ -27,10 +27,15 @@ static offrt_status begin(off_timing *timing, off_traced_tick *tick, off_lead *l
     return status;
 }
 
-offrt_status off_timing_begin(off_timing *timing, off_traced_tick *tick, offrt_error *err) {
+offrt_status off_timing_begin(off_timing *timing, off_traced_tick *tick, bool skip, offrt_error *err) {
     tick->begin_ns = tick->end_ns = off_now_ns();
     if (timing->device->kind == OFF_DEVICE_CPU)
         return OFFRT_OK;
+    bool catches_up = timing->skips && !skip;
+    if ((tick->untimed = timing->skips = skip))
+        return OFFRT_OK;
+    if (catches_up)
+        OFF_TRY(timing->device->ops->synchronize(timing->device, err));
     off_lead *lead = timing->lead = off_leads_find(&timing->leads, tick);
     return lead ? begin(timing, tick, lead, off_lead_wanted_s(lead), err) : off_no_memory(err);
 }
@@ -126,34 +131,37 @@ offrt_status off_timing_collect(off_timing *timing, off_traced_step *step, offrt
     off_traced_tick **timed = calloc(step->ticks.count + step->trials.count + 1, sizeof *timed);
     if (!timed)
         return off_no_memory(err);
-    size_t count = 0;
-    for (size_t t = 0, trial = 0; t < step->ticks.count; t++) {
+    size_t count = 0, first = step->collected;
+    for (size_t t = first, trial = 0; t < step->ticks.count; t++) {
         for (; trial < step->trials.count && (size_t)step->trials.items[trial].born <= t; trial++)
             timed[count++] = &step->trials.items[trial].timing;
-        timed[count++] = &step->ticks.items[t];
+        if (!step->ticks.items[t].untimed)
+            timed[count++] = &step->ticks.items[t];
     }
     offrt_status status = take_laps(timing, timed, count, err);
     if (status == OFFRT_OK && timing->collector)
         status = attribute(timing, timed, count, err);
     free(timed);
-    off_host_times_settle(step->ticks.items, step->ticks.count);
+    off_time_like_earlier_pass(step, first);
+    off_host_times_settle(step->ticks.items + first, step->ticks.count - first);
+    step->collected = step->ticks.count;
     return status;
 }
 
-char *off_timing_stop(off_timing *timing) {
-    char text[sizeof timing->refusal.message + 100];
+void off_timing_stop(off_timing *timing) {
+    char *text = timing->clock;
+    size_t size = sizeof timing->clock;
     if (timing->device->kind == OFF_DEVICE_CPU)
-        snprintf(text, sizeof text, "monotonic clock");
+        snprintf(text, size, "monotonic clock");
     else if (!timing->collector)
-        snprintf(text, sizeof text, "CUDA events, without CUPTI: %s", timing->refusal.message);
+        snprintf(text, size, "CUDA events, without CUPTI: %s", timing->refusal.message);
     else if (timing->summary.dropped_records)
-        snprintf(text, sizeof text, "CUPTI activity records (%lld lost; CUDA events stand in for them)",
+        snprintf(text, size, "CUPTI activity records (%lld lost; CUDA events stand in for them)",
                  (long long)timing->summary.dropped_records);
     else
-        snprintf(text, sizeof text, "CUPTI activity records");
+        snprintf(text, size, "CUPTI activity records");
     off_collector_close(timing->collector);
     timing->collector = NULL;
-    return strdup(text);
 }
 
 void off_timing_close(off_timing *timing) {

@@ -17,20 +17,23 @@ typedef struct off_timing {
     off_lead trial_lead;
     off_lead *lead; /* of the lap under way; NULL if there is none */
     int64_t ended_laps;
+    bool skips; /* the host may be ahead of the GPU */
+    char clock[sizeof(offrt_error) + 100];
 } off_timing;
 
 void off_timing_start(off_timing *timing, off_device *device, bool script_profiles);
 
-/* An interval shares its time with no other, and with no transfer that has been finished. */
-offrt_status off_timing_begin(off_timing *timing, off_traced_tick *tick, offrt_error *err);
+/* An interval shares its time with no other, and with no transfer that has been finished. On a GPU, where that
+ * is slow, one can be skipped, and then gets the times of an earlier pass. */
+offrt_status off_timing_begin(off_timing *timing, off_traced_tick *tick, bool skip, offrt_error *err);
 offrt_status off_timing_begin_trial(off_timing *timing, off_traced_tick *trial, offrt_error *err);
 offrt_status off_timing_end(off_timing *timing, off_traced_tick *tick, offrt_error *err);
 
-/* Waits for a GPU, and fills in the times of a finished step. */
+/* Waits for a GPU, and fills in the times that the step lacks. */
 offrt_status off_timing_collect(off_timing *timing, off_traced_step *step, offrt_error *err);
 
-/* Stops tracing, and says in words where the times came from. The caller frees the text; NULL if memory ran out. */
-char *off_timing_stop(off_timing *timing);
+/* Stops tracing, and says in `clock` where the times came from. It can be started again. */
+void off_timing_stop(off_timing *timing);
 
 void off_timing_close(off_timing *timing);
 

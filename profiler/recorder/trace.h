@@ -6,6 +6,8 @@
 #include "profiler/recorder/recorder.h"
 
 #define OFF_NO_MATCH (-1)
+/* Of a step's passes, the later ones are only logged. Their times, uses and recipes are taken from the last of these. */
+#define OFF_STUDIED_PASSES 3
 
 typedef struct off_traced_tick {
     offrt_tick_kind kind;
@@ -13,6 +15,9 @@ typedef struct off_traced_tick {
     int64_t unmanaged_bytes, growth_bytes, input_bytes;
     int64_t new_input_bytes;  /* without masks and caches */
     int64_t activation_bytes; /* on the device when its interval began */
+    int64_t saved_bytes;      /* of the activation that is born at it */
+    int32_t pass;             /* within its step, from 0 */
+    bool untimed;
     int64_t begin_ns, end_ns; /* of its interval, on the host */
     int64_t lap;              /* its number on a GPU's stopwatch, from 1; 0 until it has ended */
     bool blurred;             /* the GPU caught up with the host, so the two times cannot be told apart exactly */
@@ -46,6 +51,8 @@ typedef struct off_traced_step {
     OFF_ARRAY(off_event) events; /* sorted by `first` */
     OFF_ARRAY(off_trial) trials; /* sorted by `born` */
     int64_t saved_bytes;
+    size_t collected; /* this many ticks have their times */
+    bool tries;       /* the client tries its recipes */
 } off_traced_step;
 
 /* A slot is a buffer's identity across steps: its kind and name. */
@@ -54,6 +61,8 @@ typedef struct off_slot {
     const char *name;
     int64_t size_bytes; /* the largest seen */
     offrt_buffer *holder;
+    bool was_held; /* when the recording was suspended */
+    bool hides_writes;
     size_t last_use; /* the index of its latest read or write in the current step's events, or a stale one */
     size_t trial;    /* the index of its trial in the current step, or a stale one */
 } off_slot;
@@ -69,8 +78,26 @@ typedef struct off_trace {
 /* Given the ticks of another step one by one, finds each one's counterpart in `step`, from `*cursor` on. */
 int32_t off_trace_align(const off_traced_step *step, int32_t *cursor, const off_traced_tick *tick);
 
-/* Fills in the profile's ticks, intervals and buffers. Its modules are already there. */
-offrt_status off_trace_merge(const off_trace *trace, off_profile *profile, offrt_error *err);
+/* Fills in the profile's ticks, intervals and buffers. Its modules are already there. `input_bytes` is as for
+ * off_trace_resize, or 0 for the largest sizes on record. */
+offrt_status off_trace_merge(const off_trace *trace, int64_t input_bytes, off_profile *profile, offrt_error *err);
+
+/* passes.c */
+
+/* The first forward tick of that pass, or OFF_NO_MATCH. */
+int32_t off_pass_start(const off_traced_step *step, int32_t pass);
+/* Gives each untimed tick, from `first` on, the times of its counterpart in the last pass that was studied. */
+void off_time_like_earlier_pass(off_traced_step *step, size_t first);
+/* Makes an empty step like the first `tick_count` ticks of another. False if memory ran out. */
+bool off_copy_beginning(const off_traced_step *from, int32_t tick_count, off_traced_step *to);
+/* Drops the ticks from `tick_count` on. */
+void off_cut_step(off_traced_step *step, int32_t tick_count);
+
+/* sizes.c */
+
+/* Makes a merged profile that of a step whose passes all have this much input. */
+offrt_status off_trace_resize(const off_trace *trace, const off_traced_step *reference, int64_t input_bytes,
+                              off_profile *profile, offrt_error *err);
 
 /* Parts of the merge. `reference` is the step that gives the profile its ticks. */
 offrt_status off_trace_merge_buffers(const off_trace *trace, const off_traced_step *reference, off_step *step,

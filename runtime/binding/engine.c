@@ -18,7 +18,8 @@ static offrt_status open_parts(engine *self, const offrt_options *options, bool 
         OFF_TRY(offrt_open(options, &self->rt, err));
     } else {
         OFF_TRY(off_runtime_open_frugal(options, cuda ? OFF_DEVICE_CUDA : OFF_DEVICE_CPU, &self->rt, err));
-        OFF_TRY(off_recorder_open(self->rt, off_python_sample, script_profiles, &self->recorder, err));
+        OFF_TRY(off_engine_new_recorder(self, &(int){0}, err));
+        OFF_TRY(off_recorder_resume(self->recorder = *self->recorders.items, script_profiles, err));
     }
     self->rt->witness = off_python_witness;
     if (!cuda)
@@ -29,7 +30,10 @@ static offrt_status open_parts(engine *self, const offrt_options *options, bool 
 
 static void close_parts(engine *self) {
     off_sweeper_stop(self->sweeper);
-    off_recorder_close(self->recorder);
+    while (self->recorders.count)
+        off_recorder_close(self->recorders.items[--self->recorders.count]);
+    free(self->recorders.items);
+    memset(&self->recorders, 0, sizeof self->recorders);
     offrt_close(self->rt);
     self->sweeper = NULL;
     self->recorder = NULL;
@@ -140,17 +144,6 @@ bool off_engine_tick(engine *self, int kind, const char *label, PyObject *uses, 
     return off_succeeded(off_python_result(&self->client, status, &err));
 }
 
-static PyObject *engine_set_plan(engine *self, PyObject *path) {
-    const char *name = off_engine_is_open(self) ? PyBytes_AsString(path) : NULL;
-    if (!name)
-        return NULL;
-    offrt_error err;
-    offrt_status status;
-    WITHOUT_GIL(status = offrt_set_plan(self->rt, name, &err));
-    off_engine_mind_homes(self);
-    return off_python_result(&self->client, status, &err);
-}
-
 static PyObject *engine_may_overlap(engine *self, PyObject *arguments) {
     int kind, open_ticks;
     const char *label;
@@ -179,37 +172,9 @@ static PyObject *engine_wants(engine *self, PyObject *unused) {
     return PyLong_FromUnsignedLong(off_engine_wants(self));
 }
 
-static PyObject *engine_has_recipes(engine *self, PyObject *unused) {
-    (void)unused;
-    return PyBool_FromLong(self->rt && self->rt->schedule.has_recipes);
-}
-
 static PyObject *engine_saves_in_backward(engine *self, PyObject *unused) {
     (void)unused;
     return PyBool_FromLong(self->rt && (self->recorder || self->rt->schedule.saves_in_backward));
-}
-
-static PyObject *labels_of(engine *self, PyObject *kind, bool only_silent) {
-    long wanted = PyLong_AsLong(kind);
-    PyObject *labels = PyErr_Occurred() || !off_engine_is_open(self) ? NULL : PySet_New(NULL);
-    for (int32_t t = 0; labels && t < self->rt->plan.step.tick_count; t++) {
-        const off_tick *at = &self->rt->plan.step.ticks[t];
-        if (at->kind != wanted || (only_silent && !self->rt->schedule.silent[t]))
-            continue;
-        PyObject *label = PyUnicode_FromString(at->label);
-        if (!label || PySet_Add(labels, label) < 0)
-            Py_CLEAR(labels);
-        Py_XDECREF(label);
-    }
-    return labels;
-}
-
-static PyObject *engine_planned_labels(engine *self, PyObject *kind) {
-    return labels_of(self, kind, false);
-}
-
-static PyObject *engine_silent_labels(engine *self, PyObject *kind) {
-    return labels_of(self, kind, true);
 }
 
 static PyObject *engine_set_recipe(engine *self, PyObject *sources) {
@@ -253,34 +218,6 @@ static PyObject *engine_idle_bytes(engine *self, PyObject *unused) {
     return PyLong_FromLongLong(self->rt ? off_guard_idle_bytes(self->rt) : 0);
 }
 
-static PyObject *engine_check_model(engine *self, PyObject *lines) {
-    off_step model = {0};
-    offrt_error err;
-    PyObject *result = NULL;
-    if (off_engine_is_open(self) && off_python_strings(lines, &model.model, &model.model_count))
-        result = off_python_result(
-            NULL, offrt_check_model(self->rt, (const char *const *)model.model, (size_t)model.model_count, &err), &err);
-    off_step_free(&model);
-    return result;
-}
-
-static PyObject *engine_planned_model(engine *self, PyObject *unused) {
-    (void)unused;
-    PyObject *lines = off_engine_is_open(self) ? PyList_New(0) : NULL;
-    for (int32_t m = 0; lines && m < self->rt->plan.step.model_count; m++)
-        lines = off_python_appended(lines, PyUnicode_FromString(self->rt->plan.step.model[m]));
-    return lines;
-}
-
-static PyObject *engine_planned_names(engine *self, PyObject *kind) {
-    long wanted = PyLong_AsLong(kind);
-    PyObject *names = PyErr_Occurred() || !off_engine_is_open(self) ? NULL : PyList_New(0);
-    for (int32_t b = 0; names && b < self->rt->plan.step.buffer_count; b++)
-        if (self->rt->plan.step.buffers[b].kind == wanted)
-            names = off_python_appended(names, PyUnicode_FromString(self->rt->plan.step.buffers[b].name));
-    return names;
-}
-
 static PyObject *engine_keep_timeline(engine *self, PyObject *unused) {
     (void)unused;
     offrt_error err;
@@ -299,14 +236,32 @@ static PyObject *engine_stats(engine *self, PyObject *unused) {
     return result;
 }
 
-static PyObject *engine_process_bytes(engine *self, PyObject *unused) {
-    (void)unused;
+static PyObject *device_bytes(engine *self, bool free_too) {
     if (!off_engine_is_open(self))
         return NULL;
     off_device_info info;
     offrt_error err;
     offrt_status status = self->rt->device->ops->info(self->rt->device, &info, &err);
-    return status == OFFRT_OK ? PyLong_FromLongLong(info.process_bytes) : off_python_result(NULL, status, &err);
+    return status == OFFRT_OK ? PyLong_FromLongLong(info.process_bytes + (free_too ? info.free_bytes : 0))
+                              : off_python_result(NULL, status, &err);
+}
+
+static PyObject *engine_process_bytes(engine *self, PyObject *unused) {
+    (void)unused;
+    return device_bytes(self, false);
+}
+
+static PyObject *engine_usable_bytes(engine *self, PyObject *unused) {
+    (void)unused;
+    return device_bytes(self, true);
+}
+
+static PyObject *engine_set_host_limit(engine *self, PyObject *bytes) {
+    int64_t limit_bytes = PyLong_AsLongLong(bytes);
+    if (PyErr_Occurred() || !off_engine_is_open(self))
+        return NULL;
+    self->rt->host_limit_bytes = limit_bytes;
+    return Py_BuildValue("");
 }
 
 static PyObject *engine_drain(engine *self, PyObject *unused) {
@@ -342,36 +297,28 @@ static PyObject *engine_close(engine *self, PyObject *unused) {
     return result;
 }
 
+#define ENTRY(name, flags) {#name, (PyCFunction)off_engine_##name, flags, NULL},
+
 static PyMethodDef methods[] = {
     {"name", (PyCFunction)engine_name, METH_VARARGS, NULL},
-    {"set_plan", (PyCFunction)engine_set_plan, METH_O, NULL},
     {"saves_in_backward", (PyCFunction)engine_saves_in_backward, METH_NOARGS, NULL},
-    {"has_recipes", (PyCFunction)engine_has_recipes, METH_NOARGS, NULL},
     {"may_overlap", (PyCFunction)engine_may_overlap, METH_VARARGS, NULL},
     {"guard_unseen", (PyCFunction)engine_guard_unseen, METH_NOARGS, NULL},
     {"wants", (PyCFunction)engine_wants, METH_NOARGS, NULL},
-    {"silent_labels", (PyCFunction)engine_silent_labels, METH_O, NULL},
     {"set_recipe", (PyCFunction)engine_set_recipe, METH_O, NULL},
-    {"begin_trial", (PyCFunction)off_engine_begin_trial, METH_VARARGS, NULL},
-    {"end_trial", (PyCFunction)off_engine_end_trial, METH_NOARGS, NULL},
-    {"confirm_trials", (PyCFunction)off_engine_confirm_trials, METH_O, NULL},
     {"set_stream", (PyCFunction)engine_set_stream, METH_O, NULL},
     {"make_room", (PyCFunction)engine_make_room, METH_O, NULL},
     {"relieve", (PyCFunction)engine_relieve, METH_O, NULL},
     {"idle_bytes", (PyCFunction)engine_idle_bytes, METH_NOARGS, NULL},
-    {"touch", (PyCFunction)off_engine_touch, METH_O, NULL},
-    {"check_model", (PyCFunction)engine_check_model, METH_O, NULL},
-    {"planned_model", (PyCFunction)engine_planned_model, METH_NOARGS, NULL},
-    {"planned_labels", (PyCFunction)engine_planned_labels, METH_O, NULL},
-    {"planned_names", (PyCFunction)engine_planned_names, METH_O, NULL},
-    {"write_profile", (PyCFunction)off_engine_write_profile, METH_VARARGS, NULL},
     {"keep_timeline", (PyCFunction)engine_keep_timeline, METH_NOARGS, NULL},
     {"stats", (PyCFunction)engine_stats, METH_NOARGS, NULL},
     {"process_bytes", (PyCFunction)engine_process_bytes, METH_NOARGS, NULL},
     {"drain", (PyCFunction)engine_drain, METH_NOARGS, NULL},
     {"restore", (PyCFunction)engine_restore, METH_NOARGS, NULL},
     {"close", (PyCFunction)engine_close, METH_NOARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {"usable_bytes", (PyCFunction)engine_usable_bytes, METH_NOARGS, NULL},
+    {"set_host_limit", (PyCFunction)engine_set_host_limit, METH_O, NULL},
+    OFF_RECORDING_METHODS(ENTRY) OFF_PLAN_METHODS(ENTRY){NULL, NULL, 0, NULL},
 };
 
 static PyType_Slot slots[] = {{Py_tp_init, (void *)engine_init}, {Py_tp_methods, methods}, {0, NULL}};

@@ -7,7 +7,9 @@
 typedef struct engine {
     PyObject ob_base;
     offrt *rt;
-    off_recorder *recorder;
+    off_recorder *recorder;               /* the one at work, or NULL */
+    OFF_ARRAY(off_recorder *) recorders; /* by number; NULL once closed */
+    off_findings findings;
     off_sweeper *sweeper;
     off_python_client client;
     int busy;                          /* calls that are under way without the GIL */
@@ -40,10 +42,25 @@ bool off_engine_tick(engine *self, int kind, const char *label, PyObject *uses, 
 unsigned off_engine_wants(const engine *self);
 
 /* recording.c */
-PyObject *off_engine_touch(engine *self, PyObject *sequence);
-PyObject *off_engine_begin_trial(engine *self, PyObject *arguments);
-PyObject *off_engine_end_trial(engine *self, PyObject *unused);
-PyObject *off_engine_confirm_trials(engine *self, PyObject *sequence);
-PyObject *off_engine_write_profile(engine *self, PyObject *arguments);
+/* Opens a recorder, and gives its number. */
+offrt_status off_engine_new_recorder(engine *self, int *number, offrt_error *err);
+/* clang-format off */
+#define OFF_RECORDING_METHODS(X)                                                                                       \
+    X(open_recorder, METH_NOARGS) X(resume_recorder, METH_VARARGS) X(suspend_recorder, METH_NOARGS)                    \
+    X(close_recorder, METH_O) X(recorded, METH_O) X(set_room, METH_O) X(is_recording, METH_NOARGS) X(touch, METH_O)    \
+    X(begin_trial, METH_VARARGS) X(end_trial, METH_NOARGS) X(confirm_trials, METH_O) X(write_profile, METH_VARARGS)
+
+/* plans.c */
+#define OFF_PLAN_METHODS(X)                                                                                            \
+    X(set_plan, METH_O) X(add_plan, METH_O) X(use_plan, METH_VARARGS) X(remove_plan, METH_O) X(expects, METH_VARARGS)  \
+    X(repeat_step, METH_NOARGS) X(progress, METH_NOARGS) X(departures, METH_NOARGS) X(count_as_recorded, METH_NOARGS)  \
+    X(has_recipes, METH_NOARGS) X(planned_labels, METH_O) X(silent_labels, METH_O) X(check_model, METH_O)              \
+    X(planned_model, METH_NOARGS) X(planned_names, METH_VARARGS)
+/* clang-format on */
+
+#define OFF_DECLARE(name, flags) PyObject *off_engine_##name(engine *self, PyObject *arguments);
+OFF_RECORDING_METHODS(OFF_DECLARE)
+OFF_PLAN_METHODS(OFF_DECLARE)
+#undef OFF_DECLARE
 
 #endif

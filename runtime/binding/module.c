@@ -43,6 +43,15 @@ static PyObject *format_size(PyObject *module, PyObject *bytes) {
     return PyErr_Occurred() ? NULL : PyUnicode_FromString(off_size(value).text);
 }
 
+static PyObject *parse_size(PyObject *module, PyObject *argument) {
+    (void)module;
+    const char *text = PyUnicode_AsUTF8AndSize(argument, NULL);
+    int64_t bytes;
+    offrt_error err;
+    offrt_status status = text ? off_parse_size(text, &bytes, &err) : OFFRT_INVALID;
+    return !text ? NULL : status == OFFRT_OK ? PyLong_FromLongLong(bytes) : off_python_result(NULL, status, &err);
+}
+
 static PyObject *mapped_page(PyObject *module, PyObject *arguments) {
     (void)module;
     PyObject *engine;
@@ -103,6 +112,7 @@ static PyObject *heap_sample(PyObject *module, PyObject *unused) {
 
 static PyMethodDef functions[] = {
     {"read_plan", read_plan, METH_O, NULL},
+    {"parse_size", parse_size, METH_O, NULL},
     {"write_file", write_file, METH_VARARGS, NULL},
     {"format_size", format_size, METH_O, NULL},
     {"mapped_page", mapped_page, METH_VARARGS, NULL},

@@ -27,7 +27,7 @@ void off_guard_excuse_peak(offrt *rt) {
     off_guard_used_bytes(rt);
     stats->excused_peak_bytes = stats->peak_bytes;
     stats->excused_until = rt->clock + 1;
-    if (stats->limited_peak_bytes <= rt->plan.limit_bytes)
+    if (rt->in_force == OFF_NO_PLAN || stats->limited_peak_bytes <= rt->plan.limit_bytes)
         stats->limited_peak_bytes = 0;
 }
 
@@ -114,7 +114,8 @@ offrt_status off_guard_shed_for(offrt *rt, offrt_buffer *const *kept, size_t kep
 }
 
 offrt_status off_guard_check_peak(offrt *rt, offrt_error *err) {
-    if (rt->stats.limited_peak_bytes <= rt->plan.limit_bytes || (rt->stats.warned & OFF_WARN_OVER))
+    if (rt->in_force == OFF_NO_PLAN || rt->stats.limited_peak_bytes <= rt->plan.limit_bytes ||
+        (rt->stats.warned & OFF_WARN_OVER))
         return OFFRT_OK;
     char message[256];
     snprintf(message, sizeof message,

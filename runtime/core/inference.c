@@ -8,8 +8,6 @@
 #include "base/numbers.h"
 #include "runtime/core/timeline.h"
 
-#include <stdio.h>
-
 /* Asking the client for its memory takes tens of microseconds, and a cache grows slowly. */
 #define TICKS_BETWEEN_MEASURES 32
 /* A cache grows by copying one layer's part at a time, which needs room for that part twice. */
@@ -50,7 +48,7 @@ static offrt_status make_room(offrt *rt, int64_t wanted_bytes, int32_t horizon, 
     OFF_TRY(off_evict(rt, missing_bytes, rt->plan.step.tick_count, err));
     missing_bytes = excess_bytes(rt, wanted_bytes);
     if (missing_bytes > 0 && spare_bytes(rt) < 0)
-        off_note_departure(rt, "it needs more memory, as for a longer prompt or text, so more weights are streamed");
+        off_note_departure(rt, OFF_MORE_MEMORY, NULL);
     return off_evict(rt, missing_bytes, horizon, err);
 }
 
@@ -198,14 +196,14 @@ static offrt_status end_step(offrt *rt, off_bearing bearing, offrt_error *err) {
     int32_t last = rt->plan.step.tick_count - 1;
     bool in_order = schedule->following && !bearing.jumps;
     offrt_status status = OFFRT_OK;
-    off_timeline_tick(rt, in_order && !schedule->left ? last : OFF_NO_TICK);
+    off_timeline_tick(rt, in_order && !rt->progress.left ? last : OFF_NO_TICK);
     if (in_order) {
         schedule->place.tick = last;
         status = follow(rt, last, false, NULL, 0, err);
         schedule->place.tick = bearing.tick;
     }
-    off_stats_end_step(rt);
-    schedule->left = false;
+    if (!rt->visits)
+        off_stats_end_step(rt);
     return status;
 }
 
@@ -228,10 +226,9 @@ static offrt_status run_tick(offrt *rt, offrt_tick_kind kind, const char *label,
     off_schedule *schedule = &rt->schedule;
     if (!is_of_calls(kind)) {
         if (kind != OFFRT_TICK_SAVE) {
-            off_note_departure(rt, "it trains, and the plan is for inference");
+            off_note_departure(rt, OFF_TRAINING, NULL);
             schedule->following = false;
         }
-        schedule->left &= kind != OFFRT_TICK_STEP;
         return serve_on_demand(rt, uses, use_count, err);
     }
     bool begun = schedule->place.step_calls > 0;
@@ -245,13 +242,11 @@ static offrt_status run_tick(offrt *rt, offrt_tick_kind kind, const char *label,
         schedule->scale = off_input_scale(rt, has_input ? planned->input_bytes : schedule->largest_input_bytes);
     }
     bool jumped = bearing.jumps || !schedule->following;
-    off_timeline_tick(rt, jumped || schedule->left ? OFF_NO_TICK : bearing.tick);
+    off_timeline_tick(rt, jumped || rt->progress.left ? OFF_NO_TICK : bearing.tick);
     if (bearing.tick != OFF_NO_TICK)
         return follow(rt, bearing.tick, jumped, uses, use_count, err);
     schedule->following = false;
-    char reason[200];
-    snprintf(reason, sizeof reason, "the plan has no %s '%.100s'", off_tick_kind_names[kind], label);
-    off_note_departure(rt, reason);
+    off_note_departure(rt, kind == OFFRT_TICK_OPERATION ? OFF_OTHER_OPERATIONS : OFF_OTHER_MODULES, label);
     return serve_on_demand(rt, uses, use_count, err);
 }
 
@@ -278,7 +273,7 @@ static void note_name(offrt *rt, const offrt_buffer *buffer) {
 }
 
 static bool step_is_open(const offrt *rt) {
-    return rt->schedule.place.step_calls || rt->schedule.left;
+    return !rt->visits && (rt->schedule.place.step_calls || rt->progress.left);
 }
 
 const off_mode off_inference = {.tick = run_tick,

@@ -167,6 +167,16 @@ offrt_status off_schedule_open(off_schedule *schedule, const off_plan *plan, off
     return index_quiet(schedule, plan) ? OFFRT_OK : off_no_memory(err);
 }
 
+void off_schedule_rewind(off_schedule *schedule, const off_step *step) {
+    for (int32_t slot = 0; slot < step->buffer_count; slot++)
+        schedule->unseen_bytes[slot] = 0;
+    schedule->following = false;
+    schedule->scale = 1;
+    schedule->next = schedule->iteration = 0;
+    schedule->place.tick = step->tick_count - 1;
+    schedule->place.step_calls = schedule->place.call_start = 0;
+}
+
 void off_schedule_close(off_schedule *schedule) {
     for (int kind = 0; kind < OFF_BUFFER_KINDS; kind++) {
         off_names_free(&schedule->names[kind]);

@@ -78,6 +78,7 @@ void off_set_block(offrt *rt, offrt_buffer *buffer, void *block) {
     TAILQ_INSERT_TAIL(to, buffer, link);
     rt->present_bytes += block ? buffer->size_bytes : -buffer->size_bytes;
     buffer->block = block;
+    buffer->lingers = false;
 }
 
 int64_t off_absent_bytes(offrt_buffer *const *buffers, size_t count) {
@@ -163,7 +164,8 @@ offrt_status off_store(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
         if (!(flags & OFFRT_WRITTEN))
             return OFFRT_OK;
         OFF_TRY(off_settle(rt, buffer, err));
-    } else if (rt->witness.learn && buffer->home_current && !(flags & (OFFRT_WRITTEN | OFFRT_PINNED))) {
+    } else if (rt->witness.learn && (!rt->witness.trusts || buffer->hides_writes) && buffer->home_current &&
+               !(flags & (OFFRT_WRITTEN | OFFRT_PINNED))) {
         OFF_TRY(off_compare_with_home(rt, buffer, err));
     }
     return start_store(rt, buffer, flags, err);
@@ -260,6 +262,8 @@ offrt_status off_need(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
         rt->stats.unplanned_fetch_count++;
         return arrive(rt, buffer, err);
     }
+    if (buffer->lingers)
+        off_end_lingering(rt, buffer);
     TAILQ_REMOVE(&rt->present, buffer, link);
     TAILQ_INSERT_TAIL(&rt->present, buffer, link);
     return OFFRT_OK;

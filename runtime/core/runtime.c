@@ -2,7 +2,6 @@
 
 #include "base/numbers.h"
 #include "base/size.h"
-#include "runtime/core/timeline.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -18,6 +17,7 @@ static offrt_status create(const offrt_options *options, offrt **out, offrt_erro
         return off_no_memory(err);
     rt->client = *options;
     rt->mode = &off_recording;
+    rt->in_force = OFF_NO_PLAN;
     TAILQ_INIT(&rt->present);
     TAILQ_INIT(&rt->absent);
     *out = rt;
@@ -42,7 +42,6 @@ offrt_status off_runtime_open_frugal(const offrt_options *options, off_device_ki
     offrt *rt;
     OFF_TRY(create(options, &rt, err));
     rt->host_limit_bytes = off_host_available_bytes() / 5 * 4;
-    rt->stats.excused_peak_bytes = rt->stats.excused_until = INT64_MAX; /* There is no limit to go over. */
     return deliver(rt, off_device_open(device, options->gpu, options->spill_dir, &rt->device, err), out);
 }
 
@@ -113,6 +112,10 @@ offrt_status offrt_tick(offrt *rt, offrt_tick_kind kind, const char *label, offr
     if (rt->mode->approach)
         OFF_TRY(rt->mode->approach(rt, kind, label, err));
     rt->clock++;
+    if (off_starts_pass(kind, &rt->progress.in_backward)) {
+        rt->progress.passes++;
+        rt->schedule.scale = 1;
+    }
     protect(rt, uses, use_count);
     protect(rt, &rt->fresh, rt->fresh != NULL);
     offrt_status status = rt->mode->tick(rt, kind, label, uses, use_count, err);
@@ -157,6 +160,17 @@ offrt_status offrt_check_model(const offrt *rt, const char *const *lines, size_t
     return OFFRT_OK;
 }
 
+offrt_status off_settle_stores(offrt *rt, offrt_error *err) {
+    offrt_buffer *buffer;
+    TAILQ_FOREACH(buffer, &rt->present, link) {
+        if (buffer->residency == OFF_STORING)
+            OFF_TRY(off_settle(rt, buffer, err));
+        buffer->used_until = off_min(buffer->used_until, rt->clock);
+        off_doubt_home(rt, buffer);
+    }
+    return OFFRT_OK;
+}
+
 offrt_status off_runtime_drain(offrt *rt, offrt_error *err) {
     rt->schedule.following = false;
     for (offrt_buffer *buffer = TAILQ_FIRST(&rt->present), *next; buffer; buffer = next) {
@@ -191,8 +205,6 @@ void offrt_close(offrt *rt) {
     }
     for (int tier = 0; tier < OFF_TIERS; tier++)
         off_homes_free(&rt->homes[tier]);
-    off_timeline_free(rt->timeline);
-    off_schedule_close(&rt->schedule);
-    off_plan_free(&rt->plan);
+    off_shelf_free(rt);
     free(rt);
 }

@@ -1,12 +1,13 @@
 /* The runtime's state, shared by its parts:
  *
  *   runtime.c     the public functions, and the list of buffers
- *   plan_load.c   puts a plan in force
+ *   shelf.c       keeps plans, and puts one in force
  *   plan_index.c  indexes the plan for running
  *   recording.c   follows a recording; this and the next two each fill in an off_mode
  *   training.c    follows a plan for training
  *   inference.c   follows a plan for inference
  *   schedule.c    what the last two share
+ *   departures.c  says why a step has left the plan
  *   guard.c       keeps the limit when the plan alone does not
  *   evict.c       chooses the buffers that make way
  *   residency.c   moves one buffer
@@ -55,6 +56,9 @@ struct offrt_buffer {
     int64_t finished_as;    /* the runtime's `finished_count` after its latest transfer */
     int64_t used_until;     /* the last tick, counted since the start, in whose interval it must stay */
     TAILQ_ENTRY(offrt_buffer) link;
+
+    bool hides_writes; /* a recording has found a write that the client did not report */
+    bool lingers;      /* a recording is done with it, and leaves it on the device only because there is room */
 
     bool asleep;     /* the client has asked for it to be away */
     bool was_away;   /* when the latest pause began */
@@ -124,24 +128,49 @@ typedef struct off_schedule {
     bool wary;         /* it needs more memory than the plan expects */
     bool disturbed;    /* buffers have moved between ticks, and are put back when a pass or a step ends */
     bool behind;       /* buffers have been shed that the plan has on the device; inference fetches them ahead */
-    bool left;         /* this step has been counted as leaving the plan */
     int32_t next;      /* the tick that is expected next */
     int32_t iteration; /* of the repeated ticks */
-    int32_t passes;    /* forward and backward passes that this step has completed */
-    bool in_backward;
     double scale; /* how much larger than recorded this pass is; at least 1 */
     off_shortfall shortfall;
     off_place place;
+    int64_t timed_steps, timed_ns;
 } off_schedule;
+
+/* Where the script is in its step, whichever plan is in force. */
+typedef struct off_progress {
+    int32_t passes; /* forward and backward passes that it has completed */
+    bool in_backward;
+    bool left;    /* it has been counted as leaving the plan */
+    bool untimed; /* its time says nothing about the plan */
+    bool repeats; /* the next step tick is the previous one again, for a new plan or recorder */
+} off_progress;
+
+typedef enum off_cause {
+    OFF_LARGER_INPUTS,
+    OFF_LARGER_TENSORS,
+    OFF_MORE_MEMORY, /* the last that is about sizes */
+    OFF_EVALUATION,
+    OFF_OTHER_MODULES,
+    OFF_OTHER_TENSORS,
+    OFF_OTHER_BACKWARD,
+    OFF_OTHER_PASSES,
+    OFF_OTHER_OPERATIONS,
+    OFF_OTHER_UPDATE,
+    OFF_TRAINING,
+    OFF_RECORDED_ANEW,
+    OFF_CAUSES
+} off_cause;
 
 typedef enum off_warning { OFF_WARN_LEFT = 1, OFF_WARN_OVER = 2, OFF_WARN_PAGEABLE = 4 } off_warning;
 
 typedef struct off_stats {
     int64_t moved_bytes[OFF_BUFFER_KINDS][OFF_DIRECTIONS];
     int64_t steps, steps_left, jump_count;
+    int64_t steps_by_cause[OFF_CAUSES]; /* a step counts under its first */
+    int64_t departures[OFF_CAUSES];
     int64_t recomputed_bytes;
     int64_t shed_count, unplanned_fetch_count, unplanned_store_count, stayed_count, lack_count;
-    int64_t step_began_ns, timed_ns;
+    int64_t step_began_ns;
     int64_t peak_bytes;                        /* of the whole run */
     int64_t limited_peak_bytes;                /* what the limit in force answers for */
     int64_t excused_peak_bytes, excused_until; /* from before the plan was replaced; a tick of the clock */
@@ -149,6 +178,15 @@ typedef struct off_stats {
 } off_stats;
 
 typedef struct off_run_timeline off_run_timeline;
+
+/* A plan with all that belongs to it. While it is in force those parts are the runtime's, and zero here. */
+typedef struct off_shelved {
+    off_plan plan;
+    off_schedule schedule;
+    off_run_timeline *timeline;
+} off_shelved;
+
+#define OFF_NO_PLAN (-1)
 
 /* From `inspect`, with OFFRT_PINNED: its memory has been freed, and the client is about to remove it. */
 #define OFF_DEAD (1U << 16)
@@ -166,6 +204,7 @@ typedef struct off_witness {
     /* If it is set, no home is trusted before it has been compared, and this hears of each one that differs. */
     void (*learn)(void *learner, offrt_buffer *buffer);
     void *learner;
+    bool trusts; /* only the homes of buffers that are known to hide writes are compared */
 } off_witness;
 
 #define OFF_STAYS INT64_MIN
@@ -208,7 +247,12 @@ struct offrt {
     bool has_recorder;
     off_plan plan;
     off_schedule schedule;
-    bool follows_busiest_rank;
+    OFF_ARRAY(off_shelved) shelf;
+    int32_t in_force; /* on the shelf, or OFF_NO_PLAN */
+    bool visits;      /* that one is for calls between the steps of training, so it counts no steps of its own */
+    bool follows_busiest_rank, keeps_timeline;
+    off_progress progress;
+    int64_t linger_bytes; /* without a plan, idle buffers stay while the memory in use is below this */
 
     off_homes homes[OFF_TIERS];
     int64_t host_limit_bytes;
@@ -230,12 +274,42 @@ struct offrt {
 offrt_status off_runtime_open_frugal(const offrt_options *options, off_device_kind device, offrt **out,
                                      offrt_error *err);
 
+/* Ends every store, which would keep its buffer's memory past a death that no plan foresees any more. */
+offrt_status off_settle_stores(offrt *rt, offrt_error *err);
 /* Ends every transfer, leaving each buffer where it points. */
 offrt_status off_runtime_drain(offrt *rt, offrt_error *err);
+
+/* shelf.c */
+
+/* Reads and checks a plan, and reserves its tiers. Gives its number on the shelf. */
+offrt_status off_shelf_add(offrt *rt, const char *path, int32_t *number, offrt_error *err);
+/* As offrt_set_plan, at any point where no activation is waiting for a backward pass. OFF_NO_PLAN serves every tick on
+ * demand, as a recorder needs it. */
+offrt_status off_shelf_use(offrt *rt, int32_t number, bool visits, offrt_error *err);
+/* Not the one in force. Its number may be given out again. */
+offrt_status off_shelf_remove(offrt *rt, int32_t number, offrt_error *err);
+/* After the device has closed. */
+void off_shelf_free(offrt *rt);
+
+/* departures.c */
+
+/* Counts the step as off the plan, and warns the first time. `label` is that of a tick, or NULL. */
+void off_note_departure(offrt *rt, off_cause cause, const char *label);
+/* Of a tick that came in place of the one that a plan for training expected. */
+off_cause off_cause_of(const offrt *rt, offrt_tick_kind kind, const char *label, const off_tick *expected);
+/* A few words, for a count of steps. */
+const char *off_cause_name(off_cause cause);
+
+/* recording.c */
+
+/* Comes when a buffer that lingers is needed again. */
+void off_end_lingering(offrt *rt, offrt_buffer *buffer);
 
 /* plan_index.c */
 
 offrt_status off_schedule_open(off_schedule *schedule, const off_plan *plan, offrt_error *err);
+/* Forgets the place in the plan. */
+void off_schedule_rewind(off_schedule *schedule, const off_step *step);
 void off_schedule_close(off_schedule *schedule);
 /* Given each tick in turn, says whether it starts a further pass of the step, as gradient accumulation has. */
 bool off_starts_pass(offrt_tick_kind kind, bool *in_backward);
@@ -247,8 +321,6 @@ void off_schedule_bind(offrt *rt, offrt_buffer *buffer, int32_t slot);
 static inline bool off_tick_is(const off_tick *tick, offrt_tick_kind kind, const char *label) {
     return tick->kind == kind && strcmp(tick->label, label) == 0;
 }
-/* Counts the step as off the plan, and warns the first time. */
-void off_note_departure(offrt *rt, const char *reason);
 /* How many times as much memory as recorded the call that starts now may need, going by its inputs. At least 1. */
 double off_input_scale(const offrt *rt, int64_t recorded_bytes);
 /* The tier that the plan has reserved for the buffer, or OFF_NO_TIER. */
@@ -265,6 +337,8 @@ unsigned off_schedule_wants(const offrt *rt);
 
 /* training.c */
 
+/* Whether the run is on a plan for training which has this tick next. */
+bool off_schedule_expects(const offrt *rt, offrt_tick_kind kind, const char *label);
 /* Stands in for a quiet tick while the run needs no guard, and otherwise returns false. The client then need not add
  * the activation of `fresh_bytes` that it saves there, until the guard is on. */
 static inline bool off_schedule_pass_quietly(offrt *rt, offrt_tick_kind kind, const char *label, int64_t fresh_bytes) {

@@ -17,16 +17,6 @@ void off_schedule_bind(offrt *rt, offrt_buffer *buffer, int32_t slot) {
     schedule->holders[slot] = buffer;
 }
 
-void off_note_departure(offrt *rt, const char *reason) {
-    if (!rt->schedule.left)
-        rt->stats.steps_left++;
-    rt->schedule.left = true;
-    off_warn(rt, OFF_WARN_LEFT,
-             "step %lld departs from the recording (%s). Results are unaffected, but such steps are slower; the "
-             "statistics count them",
-             (long long)rt->stats.steps + 1, reason);
-}
-
 void off_compute_away(offrt *rt, int32_t tick) {
     const off_plan *plan = &rt->plan;
     const off_schedule *schedule = &rt->schedule;

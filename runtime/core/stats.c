@@ -25,9 +25,13 @@ void off_warn(offrt *rt, off_warning warning, const char *format, ...) {
 void off_stats_end_step(offrt *rt) {
     off_stats *stats = &rt->stats;
     int64_t now_ns = off_now_ns();
-    if (++stats->steps > UNTIMED_STEPS)
-        stats->timed_ns += now_ns - stats->step_began_ns;
+    bool repeats = rt->progress.repeats;
+    if (!repeats && ++stats->steps > UNTIMED_STEPS && !rt->progress.untimed) {
+        rt->schedule.timed_steps++;
+        rt->schedule.timed_ns += now_ns - stats->step_began_ns;
+    }
     stats->step_began_ns = now_ns;
+    rt->progress = (off_progress){.untimed = repeats};
 }
 
 int64_t off_stats_steps(const offrt *rt) {
@@ -41,10 +45,18 @@ static json_t *bytes_by_kind(const off_stats *stats, off_direction direction) {
     return object;
 }
 
+static json_t *steps_by_cause(const off_stats *stats) {
+    json_t *object = json_object();
+    for (int cause = 0; cause < OFF_CAUSES; cause++)
+        if (stats->steps_by_cause[cause])
+            json_object_set_new(object, off_cause_name(cause), json_integer(stats->steps_by_cause[cause]));
+    return object;
+}
+
 char *offrt_stats(offrt *rt) {
     const off_stats *stats = &rt->stats;
     off_stalls stalls = rt->device->ops->stalls(rt->device);
-    int64_t timed_steps = stats->steps - UNTIMED_STEPS;
+    int64_t timed_steps = rt->schedule.timed_steps;
     off_guard_used_bytes(rt);
     const struct {
         const char *key;
@@ -56,9 +68,10 @@ char *offrt_stats(offrt *rt) {
         {"measured_peak_bytes", json_integer(stats->peak_bytes)},
         {"predicted_step_s", json_real(rt->plan.predicted_step_s)},
         {"measured_step_s",
-         timed_steps > 0 ? json_real(off_seconds(stats->timed_ns) / (double)timed_steps) : json_null()},
+         timed_steps > 0 ? json_real(off_seconds(rt->schedule.timed_ns) / (double)timed_steps) : json_null()},
         {"steps", json_integer(off_stats_steps(rt))},
         {"steps_off_plan", json_integer(stats->steps_left)},
+        {"steps_off_plan_by_cause", steps_by_cause(stats)},
         {"stored_bytes", bytes_by_kind(stats, OFF_OUT)},
         {"fetched_bytes", bytes_by_kind(stats, OFF_IN)},
         {"recomputed_bytes", json_integer(stats->recomputed_bytes)},
@@ -78,9 +91,9 @@ char *offrt_stats(offrt *rt) {
         failures += json_object_set_new(object, fields[i].key, fields[i].value) != 0;
     if (rt->mode->counts_jumps)
         failures += json_object_set_new(object, "jumps", json_integer(stats->jump_count)) != 0;
-    if (rt->timeline)
-        failures += json_object_set_new(object, "timeline", off_timeline_json(rt)) != 0;
-    size_t layout = rt->timeline ? JSON_COMPACT : JSON_INDENT(2);
+    if (rt->keeps_timeline)
+        failures += json_object_set_new(object, "timeline", rt->timeline ? off_timeline_json(rt) : json_null()) != 0;
+    size_t layout = rt->keeps_timeline ? JSON_COMPACT : JSON_INDENT(2);
     char *text = failures ? NULL : json_dumps(object, layout | JSON_REAL_PRECISION(6));
     json_decref(object);
     return text;

@@ -67,9 +67,10 @@ off_run_timeline *off_timeline_open(const off_plan *plan, int64_t past_steps) {
 }
 
 offrt_status offrt_keep_timeline(offrt *rt, offrt_error *err) {
-    if (!rt->timeline)
-        rt->timeline = off_timeline_open(&rt->plan, 0);
-    return rt->timeline ? OFFRT_OK : off_no_memory(err);
+    rt->keeps_timeline = true;
+    if (rt->timeline || rt->in_force == OFF_NO_PLAN)
+        return OFFRT_OK;
+    return (rt->timeline = off_timeline_open(&rt->plan, 0)) ? OFFRT_OK : off_no_memory(err);
 }
 
 /* Never the very next step, in which copies from this one still land. The pause varies, so that a script which leaves
@@ -85,9 +86,9 @@ static void forget_stamps(offrt *rt, const sheet *s) {
     rt->device->ops->forget_stamps(rt->device, &s->end_ns, sizeof s->end_ns);
 }
 
-void off_timeline_abandon(offrt *rt) {
-    for (int s = 0; rt->timeline && s < 2; s++)
-        forget_stamps(rt, &rt->timeline->sheets[s]);
+void off_timeline_abandon(offrt *rt, const off_run_timeline *timeline) {
+    for (int s = 0; timeline && s < 2; s++)
+        forget_stamps(rt, &timeline->sheets[s]);
 }
 
 static void start_sheet(offrt *rt, int64_t step) {

@@ -24,8 +24,8 @@ void off_timeline_end(offrt *rt, int64_t *span_ns);
 /* JSON's null until a step is complete; NULL if memory ran out. Waits for the device. */
 json_t *off_timeline_json(offrt *rt);
 
-/* Keeps the device from writing any more times into it. No transfer may be under way. */
-void off_timeline_abandon(offrt *rt);
+/* Keeps the device from writing any more times into it. No transfer may be under way. Accepts NULL. */
+void off_timeline_abandon(offrt *rt, const off_run_timeline *timeline);
 /* Only after that, or after the device has closed. Accepts NULL. */
 void off_timeline_free(off_run_timeline *timeline);
 

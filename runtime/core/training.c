@@ -7,38 +7,25 @@
 #include "runtime/core/timeline.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <string.h>
 
-/* A store holds its buffer's memory, which must not outlast a death that the plan no longer foresees. */
-static offrt_status settle_stores(offrt *rt, offrt_error *err) {
-    offrt_buffer *buffer;
-    TAILQ_FOREACH(buffer, &rt->present, link) {
-        if (buffer->residency == OFF_STORING)
-            OFF_TRY(off_settle(rt, buffer, err));
-        buffer->used_until = off_min(buffer->used_until, rt->clock);
-        off_doubt_home(rt, buffer);
-    }
-    return OFFRT_OK;
-}
+/* As inputs grow, tensors pass the size from which they are buffers. The plan has them among the unmanaged bytes. */
+#define TOLERATED_BYTES (256 * OFF_KIB)
 
 static offrt_status leave_plan(offrt *rt, offrt_tick_kind kind, const char *label, offrt_error *err) {
     const off_tick *expected = &rt->plan.step.ticks[rt->schedule.next];
-    char reason[300];
-    snprintf(reason, sizeof reason, "%s '%.100s' came instead of %s '%.100s'", off_tick_kind_names[kind], label,
-             off_tick_kind_names[expected->kind], expected->label);
     /* The first step creates state, and DDP has not yet sorted its buckets. */
     bool creates_state = kind == OFFRT_TICK_OPERATION || expected->kind == OFFRT_TICK_OPERATION;
     if (rt->stats.steps || !(creates_state || kind == OFFRT_TICK_ACCUMULATE))
-        off_note_departure(rt, reason);
+        off_note_departure(rt, off_cause_of(rt, kind, label, expected), label);
     rt->schedule.following = false;
-    return settle_stores(rt, err);
+    return off_settle_stores(rt, err);
 }
 
 /* The start of the plan's pass that corresponds to the script's, or of its last one. Sets the iteration. */
 static int32_t current_pass_start(offrt *rt) {
     off_schedule *schedule = &rt->schedule;
-    int32_t passes = schedule->passes, start = 0;
+    int32_t passes = rt->progress.passes, start = 0;
     for (size_t p = 0; p < schedule->pass_starts.count && passes >= 0; p++) {
         start = schedule->pass_starts.items[p];
         bool repeated = start >= rt->plan.repeat_first && start < rt->plan.repeat_end;
@@ -122,21 +109,23 @@ static void note_input(offrt *rt, int32_t t) {
         rt->schedule.scale = fmax(rt->schedule.scale, off_input_scale(rt, recorded_bytes));
         rt->schedule.wary = true;
         if (t != OFF_NO_TICK)
-            off_note_departure(rt, "its inputs are larger");
+            off_note_departure(rt, OFF_LARGER_INPUTS, NULL);
     }
 }
 
 static void bind_activation(offrt *rt, offrt_buffer *buffer, int32_t t) {
     int32_t slot = rt->schedule.activation_at[t];
     off_schedule_bind(rt, buffer, slot);
-    if (slot != OFF_NO_SLOT && buffer->size_bytes <= rt->plan.step.buffers[slot].size_bytes)
+    int64_t planned_bytes = slot == OFF_NO_SLOT ? 0 : rt->plan.step.buffers[slot].size_bytes;
+    if (buffer->size_bytes <= planned_bytes)
         return;
-    if (slot != OFF_NO_SLOT) {
-        double ratio = (double)buffer->size_bytes / (double)rt->plan.step.buffers[slot].size_bytes;
+    rt->schedule.wary = true;
+    if (planned_bytes) {
+        double ratio = (double)buffer->size_bytes / (double)planned_bytes;
         rt->schedule.scale = fmax(rt->schedule.scale, fmin(ratio, OFF_MAX_SCALE));
     }
-    rt->schedule.wary = true;
-    off_note_departure(rt, "it saves larger tensors");
+    if (planned_bytes || buffer->size_bytes > TOLERATED_BYTES)
+        off_note_departure(rt, OFF_LARGER_TENSORS, rt->plan.step.ticks[t].label);
 }
 
 static offrt_status run_action(offrt *rt, const off_action *action, int32_t t, offrt_error *err) {
@@ -256,10 +245,19 @@ static void skip_silence(offrt *rt, offrt_tick_kind kind, const char *label) {
     off_schedule *schedule = &rt->schedule;
     while (schedule->following && schedule->silent[schedule->next] &&
            !off_tick_is(&rt->plan.step.ticks[schedule->next], kind, label)) {
-        off_starts_pass(rt->plan.step.ticks[schedule->next].kind, &schedule->in_backward);
+        off_starts_pass(rt->plan.step.ticks[schedule->next].kind, &rt->progress.in_backward);
         advance(rt, schedule->next);
         rt->clock++;
     }
+}
+
+bool off_schedule_expects(const offrt *rt, offrt_tick_kind kind, const char *label) {
+    if (rt->mode != &off_training || !rt->schedule.following)
+        return false;
+    int32_t t = rt->schedule.next;
+    while (rt->schedule.silent[t] && !off_tick_is(&rt->plan.step.ticks[t], kind, label))
+        t++;
+    return off_tick_is(&rt->plan.step.ticks[t], kind, label);
 }
 
 static offrt_status approach(offrt *rt, offrt_tick_kind kind, const char *label, offrt_error *err) {
@@ -282,7 +280,7 @@ static bool pass_quietly(offrt *rt, offrt_tick_kind kind, const char *label, int
         return false;
     if (slot != OFF_NO_SLOT)
         schedule->unseen_bytes[slot] = fresh_bytes;
-    off_starts_pass(kind, &schedule->in_backward);
+    off_starts_pass(kind, &rt->progress.in_backward);
     advance(rt, t);
     rt->clock++;
     return true;
@@ -311,16 +309,15 @@ static bool may_overlap(const offrt *rt, offrt_tick_kind kind, const char *label
 offrt_status off_schedule_guard_unseen(offrt *rt, offrt_error *err) {
     off_schedule *schedule = &rt->schedule;
     rt->fresh = NULL;
-    memset(schedule->unseen_bytes, 0, (size_t)rt->plan.step.buffer_count * sizeof *schedule->unseen_bytes);
+    for (int32_t slot = 0; slot < rt->plan.step.buffer_count; slot++)
+        schedule->unseen_bytes[slot] = 0;
     return off_guard_shed(rt, scaled(rt, schedule->largest_growth_bytes), err);
 }
 
 static offrt_status run_tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses,
                              size_t use_count, offrt_error *err) {
     off_schedule *schedule = &rt->schedule;
-    bool new_pass = off_starts_pass(kind, &schedule->in_backward);
-    schedule->passes += new_pass;
-    if (new_pass || kind == OFFRT_TICK_UPDATE || kind == OFFRT_TICK_STEP)
+    if (kind == OFFRT_TICK_UPDATE || kind == OFFRT_TICK_STEP)
         schedule->scale = 1;
     if (schedule->following && !off_tick_is(&rt->plan.step.ticks[schedule->next], kind, label))
         OFF_TRY(leave_plan(rt, kind, label, err));
@@ -328,17 +325,13 @@ static offrt_status run_tick(offrt *rt, offrt_tick_kind kind, const char *label,
     if (t != OFF_NO_TICK && !schedule->following)
         schedule->scale = 1;
     note_input(rt, t);
-    off_timeline_tick(rt, schedule->following && !schedule->left ? t : OFF_NO_TICK);
+    off_timeline_tick(rt, schedule->following && !rt->progress.left ? t : OFF_NO_TICK);
 
     offrt_status status;
     if (t == OFF_NO_TICK)
         status = off_guard_shed(rt, off_absent_bytes(uses, use_count) + headroom_bytes(rt, t), err);
     else if ((status = follow(rt, t, uses, use_count, err)) != OFFRT_OK)
         schedule->following = false;
-    if (kind == OFFRT_TICK_STEP) {
-        schedule->passes = 0;
-        schedule->left = false;
-    }
     return status;
 }
 

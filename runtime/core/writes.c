@@ -18,7 +18,8 @@ offrt_status off_expect_write(offrt *rt, offrt_buffer *buffer, offrt_error *err)
 }
 
 void off_doubt_home(offrt *rt, offrt_buffer *buffer) {
-    if (buffer->slot != OFF_NO_SLOT && rt->schedule.restless[buffer->slot])
+    if (buffer->slot != OFF_NO_SLOT ? rt->schedule.restless[buffer->slot] || buffer->hides_writes
+                                    : buffer->hides_writes && !rt->witness.learn)
         buffer->home_current = false;
 }
 
@@ -47,6 +48,7 @@ offrt_status off_compare_with_home(offrt *rt, offrt_buffer *buffer, offrt_error 
     rt->client.drop(rt->client.user, buffer->tag);
     buffer->home_current = same;
     if (!same && scratch && status == OFFRT_OK) {
+        buffer->hides_writes = true;
         witness->will_write(rt->client.user, buffer->tag);
         witness->learn(witness->learner, buffer);
     }

@@ -179,7 +179,7 @@ static void a_departure_is_reported_once_and_the_plan_resumes(void **state) {
     assert_follows_plan(r, 2);
     assert_int_equal(r->planned.rt->stats.steps_left, 2);
     assert_int_equal(r->planned.warning_count, 1);
-    assert_contains(r->planned.warning, "step 3 departs from the recording (enter 'a' came instead of forward '')");
+    assert_contains(r->planned.warning, "step 3 departs from the recording at a: it calls a model without gradients");
     assert_within_limit(r);
     assert_same_results(r);
 }

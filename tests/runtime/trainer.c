@@ -329,7 +329,8 @@ uint64_t trainer_finish(trainer *t) {
 void trainer_start_recording(trainer *t) {
     offrt_options options = trainer_options(t, NULL);
     assert_ok(off_runtime_open_frugal(&options, t->cuda ? OFF_DEVICE_CUDA : OFF_DEVICE_CPU, &t->rt, &t->err), t->err);
-    assert_ok(off_recorder_open(t->rt, sample, false, &t->recorder, &t->err), t->err);
+    assert_ok(off_recorder_open(t->rt, sample, &t->findings, &t->recorder, &t->err), t->err);
+    assert_ok(off_recorder_resume(t->recorder, false, &t->err), t->err);
 }
 
 void trainer_record(const trainer *model, off_profile *profile) {
@@ -339,7 +340,7 @@ void trainer_record(const trainer *model, off_profile *profile) {
     for (int step = 0; step < 4; step++)
         assert_ok(trainer_step(&t), t.err);
     *profile = (off_profile){.command = strdup("trainer"), .framework = strdup("none")};
-    assert_ok(off_recorder_finish(t.recorder, profile, &t.err), t.err);
+    assert_ok(off_recorder_finish(t.recorder, (off_profile_request){0}, profile, &t.err), t.err);
     trainer_finish(&t);
 }
 

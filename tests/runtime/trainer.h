@@ -29,6 +29,7 @@ typedef struct trainer {
     int passes; /* forward and backward passes in a step */
     offrt *rt;  /* NULL for a plain run */
     off_recorder *recorder;
+    off_findings findings;
     tensor tensors[OFF_BUFFER_KINDS][LAYERS];
     uint32_t seed;
     int64_t allocated_bytes, peak_bytes, sampled_peak_bytes;

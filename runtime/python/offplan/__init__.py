@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from offplan._move import Move
@@ -13,17 +14,17 @@ if TYPE_CHECKING:
     import torch
 
     from offplan._features.sleep.requests import Request
-    from offplan._session.planned import PlannedSession
+    from offplan._session.limited import LimitedSession
 
-__all__ = ["Error", "Move", "Runtime", "load", "sleep", "wake"]
+__all__ = ["Error", "Move", "Runtime", "auto", "load", "sleep", "wake"]
 __version__ = VERSION
 
 
 class Runtime:
-    """A plan in force, as `load` returns it. Leaving it as a context manager closes it."""
+    """A plan in force, as `load` and `auto` return it. Leaving it as a context manager closes it."""
 
     def __init__(
-        self, session: PlannedSession, model: torch.nn.Module | None, optimizer: torch.optim.Optimizer | None
+        self, session: LimitedSession, model: torch.nn.Module | None, optimizer: torch.optim.Optimizer | None
     ) -> None:
         self._session = session
         self._model = None if model is None else weakref.ref(model)
@@ -83,6 +84,49 @@ def load(
     from offplan._session.launch import load_plan
 
     return Runtime(load_plan(plan, model, optimizer, spill_dir, strict), model, optimizer)
+
+
+def auto(
+    model: torch.nn.Module | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    limit: int | str | None = None,
+    host_limit: int | str | None = None,
+    policy: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, object] | None = None,
+    host_update: bool = False,
+    master_dtype: str | None = None,
+    calls: int | None = None,
+    spill_dir: str | os.PathLike[str] | None = None,
+    stats: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+    plan: str | os.PathLike[str] | None = None,
+    profile: str | os.PathLike[str] | None = None,
+) -> Runtime:
+    """Records the first steps of the training that follows, plans, and goes on under the plan, as `offplan auto` does.
+
+    The options are the command's, with `settings` for `--set` and `plan` for `-o`. A second call, as when a notebook's
+    cell is run again, changes the options and keeps what has been recorded.
+    """
+    from offplan._session.launch import start_auto
+
+    values = {
+        "--limit": limit,
+        "--host-limit": host_limit,
+        "--policy": policy,
+        "--master-dtype": master_dtype,
+        "--calls": calls,
+        "--spill-dir": spill_dir,
+        "--stats": stats,
+        "-o": plan,
+        "--profile": profile,
+    }
+    words = [flag for flag, given in (("--host-update", host_update), ("--strict", strict)) if given]
+    for flag, value in values.items():
+        words += [] if value is None else [flag, os.fspath(value) if isinstance(value, os.PathLike) else str(value)]
+    for key, setting in (settings or {}).items():
+        words += ["--set", f"{key}={str(setting).lower() if isinstance(setting, bool) else setting}"]
+    return Runtime(start_auto(words, model, optimizer), model, optimizer)
 
 
 def _request_for(

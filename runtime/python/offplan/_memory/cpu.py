@@ -28,6 +28,13 @@ class Cpu(Device):
         spare = min(budget.limit - budget.peak, budget.slack // 2)
         _native.heap_set_target(budget.peak - budget.slack + spare, budget.base)
 
+    def set_room(self, limit: int) -> None:
+        """The base may yet grow by any amount, so the heap holds no more than was once allocated."""
+        if self.budget is not None:
+            self.budget, self.base = None, 0
+            _native.heap_set_target(0, 0)
+            _native.heap_release()
+
     def memory(self) -> tuple[int, int]:
         allocated, base, peak = _native.heap_usage()
         return allocated + max(base, self.base), peak

@@ -44,7 +44,7 @@ def kind_of(where: torch.device) -> str:
 
 
 class Device(ABC):
-    """The engine calls `memory`, `sample` and `warn`. `budget` is None while recording."""
+    """The engine calls `memory`, `sample` and `warn`. `budget` is None while no limit is known."""
 
     gpu = -1
 
@@ -77,6 +77,10 @@ class Device(ABC):
 
     def set_budget(self, budget: Budget) -> None:
         self.budget = budget
+
+    @abstractmethod
+    def set_room(self, limit: int) -> None:
+        """For a recording within a limit, in place of a plan's budget. With 0 the allocator holds the least it can."""
 
     @abstractmethod
     def memory(self) -> tuple[int, int]:

@@ -23,6 +23,7 @@ class Gpu(Device):
     # The context grows as kernels and libraries load, which the first steps see to.
     STEPS_TO_SETTLE = 3
     COLLECTIONS_SPARED = 30
+    CONTEXT_GROWTH = 128 << 20  # What a recording leaves free for kernels that are yet to be loaded.
 
     def __init__(self, where: torch.device, budget: Budget | None) -> None:
         super().__init__(where, budget)
@@ -31,6 +32,7 @@ class Gpu(Device):
         self.stream = self.steps = self.peak = 0
         self.streams = Streams(self.gpu)
         self.reserve: Reserve | None = None
+        self.peaks = allocator.Peaks(self.gpu)
         self.thresholds = gc.get_threshold()
         self.outside = 0  # The process's memory on the device that is not in the heap.
 
@@ -48,6 +50,9 @@ class Gpu(Device):
     def attach(self, own: Patches, make_room: Callable[[int], int]) -> None:
         """An allocator that the script has chosen in place of PyTorch's own keeps its reserve itself."""
         self.collect_less()
+        own.apply(
+            {patches.MEMORY_STATS: own.instead(self.peaks.report), patches.RESET_PEAKS: own.around(None, self.peaks.forget)}
+        )
         self.peak = self.context + allocator.counts(self.gpu).peak_reserved
         caches = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"  # Otherwise it counts on cudaFree's wait.
         if torch.cuda.get_allocator_backend() != "native" or not caches:
@@ -67,6 +72,9 @@ class Gpu(Device):
         super().set_budget(budget)
         self.outside = 0
         self.memory()
+
+    def set_room(self, limit: int) -> None:
+        self.set_budget(Budget(max(limit - self.CONTEXT_GROWTH, 1), limit, 0, 0))
 
     def find_room(self, make_room: Callable[[int], int], lack: int) -> int:
         """Memory from before the heap may have gone since its budget was set."""
@@ -110,8 +118,7 @@ class Gpu(Device):
         return self.context + counts.requested, self.peak
 
     def sample(self) -> tuple[int, int, int]:
-        counts = allocator.counts(self.gpu)
-        torch.cuda.reset_peak_memory_stats(self.gpu)  # Only a recording samples.
+        counts = self.peaks.restart()
         return counts.requested, counts.peak_requested, self.context
 
     def before_tick(self, engine: _native.Engine) -> None:
@@ -132,7 +139,7 @@ class Gpu(Device):
 
     def measure_context(self, engine: _native.Engine) -> None:
         _, heap, others = self.measure()
-        self.context = max(engine.process_bytes() - heap.held - others, self.budget.base if self.budget else 1)
+        self.context = max(engine.process_bytes() - heap.held - others, self.budget.base if self.budget else 0, 1)
         self.memory()
 
     def stats(self) -> dict[str, int]:

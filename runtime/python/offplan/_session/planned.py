@@ -2,38 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable
-from typing import Any
 
 from torch import nn
 
 from offplan import _native
-from offplan._features.host.updates import HostUpdates
-from offplan._features.inference.calls import Streamer
-from offplan._features.inference.narrow import NarrowWeights
-from offplan._features.parallel import company
 from offplan._features.recompute.tape import Tape
 from offplan._memory import devices
 from offplan._memory.devices import Budget, Device
+from offplan._session.limited import LimitedSession
 from offplan._session.session import Session
 from offplan._step.features import Feature
 from offplan._step.ticks import Ticker
 from offplan._torch.ranks import Rank
 
 
-def summary(stats: dict[str, Any]) -> str:
-    size = _native.format_size
-    measured = stats["measured_step_s"]
-    time = "" if measured is None else f"; step {measured:.3g} s (predicted {stats['predicted_step_s']:.3g})"
-    return (
-        f"peak {size(stats['measured_peak_bytes'])} (predicted {size(stats['predicted_peak_bytes'])}, "
-        f"limit {size(stats['limit_bytes'])}){time}; {stats['steps_off_plan']} of {stats['steps']} steps left the plan"
-    )
-
-
-class PlannedSession(Session):
+class PlannedSession(LimitedSession):
     def __init__(
         self,
         plan: str,
@@ -44,13 +29,12 @@ class PlannedSession(Session):
         reports: bool = False,
     ) -> None:
         self.plan, self.spill_dir, self.strict = os.fsencode(plan), spill_dir, strict
-        self.stats_path, self.reports = stats_path, reports
-        self.final_stats: dict[str, Any] | None = None
         self.elsewhere: str | None = None  # The kind of device that a model was called on before any was on the plan's.
         self.said_unused = False
         self.planned: list[Feature] = []  # The features that the plan needs.
         device_type, *figures = _native.read_plan(self.plan)
-        super().__init__(device_type, Budget(*figures), claim)
+        super().__init__(device_type, Budget(*figures), claim, stats_path)
+        self.reports = reports
 
     def open_engine(self, device: Device) -> _native.Engine:
         engine = device.open_engine(self.plan, self.spill_dir, self.strict, False)
@@ -63,13 +47,7 @@ class PlannedSession(Session):
         super().opened(ticker)
 
     def follow_plan(self, ticker: Ticker) -> None:
-        casts, (on_host, master) = _native.inference_casts(ticker.engine), _native.host_plan(ticker.engine)
-        self.planned = [
-            *([Tape(ticker)] if ticker.engine.has_recipes() else ()),
-            *([HostUpdates(self.updater, on_host, master)] if on_host else ()),
-            *([Streamer(self)] if casts is not None else ()),
-            *([NarrowWeights(ticker, casts)] if casts else ()),
-        ]
+        self.planned = [*([Tape(ticker)] if ticker.engine.has_recipes() else ()), *self.features_of_plan(ticker)]
         self.features.add(*self.planned)
         ticker.follow_plan()
 
@@ -131,40 +109,3 @@ class PlannedSession(Session):
     def at_exit(self) -> None:
         self.say_unused()
         super().at_exit()
-
-    def stats(self) -> dict[str, Any]:
-        if self.final_stats is not None:
-            return self.final_stats
-        if self.ticker is None:
-            raise _native.Error("there are no statistics before a model is on the plan's device")
-        with self.ticker.lock:
-            engine = json.loads(self.ticker.engine.stats())
-        job = {} if self.rank is None else {"rank": self.rank.number, "world_size": self.rank.world_size}
-        return {**job, **engine, **self.ticker.device.stats(), "left_in_place_bytes": dict(self.left_in_place)}
-
-    def finish(self, ticker: Ticker) -> None:
-        stats = self.stats()
-        if self.reports and stats["steps"]:
-            devices.say(summary(stats))
-        if self.stats_path is not None:
-            lines = (f"  {json.dumps(key)}: {json.dumps(stats[key])}" for key in stats)
-            path = company.stats_path(self.stats_path, self.rank)
-            _native.write_file(os.fsencode(path), "{\n" + ",\n".join(lines) + "\n}\n")
-
-    def close(self) -> None:
-        """If the tensors cannot come back, the plan stays in force and the error says why."""
-        if Session.current is not self:
-            return
-        ticker = self.ticker
-        if ticker is None:
-            return self.detach()
-        with ticker.lock:
-            if ticker.inside or ticker.capturing:  # Say from a signal handler. The tensors are valid meanwhile.
-                return None if self.close in ticker.deferred else ticker.deferred.append(self.close)
-            stats = self.stats()
-            ticker.restore()
-            self.detach()
-            self.final_stats = stats
-            ticker.buffers.close()
-            ticker.device.close()
-        return None

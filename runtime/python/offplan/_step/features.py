@@ -65,6 +65,9 @@ class Feature:
     def on_root(self, module: nn.Module, name: str) -> None:
         """A model is called for the first time."""
 
+    def ahead_of_call(self, call: Call) -> None:
+        """The plan in force may still change, and with it the features that hear of the call."""
+
     def before_call(self, call: Call) -> None: ...
 
     def on_call(self, call: Call) -> None:

@@ -105,5 +105,5 @@ class Norms:
         if habit is None or _torch.is_transformed() or taken.circumstances != circumstances(tensor, buffer, request):
             return None
         norm, taken.norm, habit.paid_off = taken.norm, None, True
-        habit.futile = buffer.registry.device.budget is not None and not buffer.moves and buffer.held is None
+        habit.futile = not buffer.registry.engine.is_recording() and not buffer.moves and buffer.held is None
         return norm

@@ -19,7 +19,7 @@ from offplan import _native, _torch
 from offplan._memory.buffers import ACTIVATION, GRADIENT, Buffer
 from offplan._step import norms
 from offplan._step.features import OPERATION, Call, Feature
-from offplan._step.ticks import Ticker
+from offplan._step.ticks import Ticker, owner
 from offplan._torch import is_dense, leaves, parallel
 
 # Functions that do not read a tensor's values. `data_ptr` must not tick in any case: a later tick could move a tensor
@@ -32,11 +32,6 @@ METADATA_NAMES = """
 """
 METADATA = frozenset(METADATA_NAMES.split())
 FOREACH = ("_foreach_", "_amp_foreach_")
-
-
-def owner(buffer: Buffer) -> str:
-    """The name of the parameter that a buffer is, or belongs to."""
-    return (buffer.name or "").partition(":")[0]
 
 
 def are_regular(tensors: Sequence[Any], likes: Sequence[Any]) -> bool:
@@ -179,7 +174,7 @@ class Operations(_torch.FunctionMode, Feature):
 
     def in_parts(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         results: list[Tensor] = []
-        for part in self.ticker.slices(args[0]):
+        for part in self.ticker.slices(args[0], self.on_leaving is not None):
             arguments = [argument[part] if isinstance(argument, list | tuple) else argument for argument in args]
             result: Any = tuple(self.norms_of(func, arguments[0], arguments[1:], kwargs))
             if not result:
@@ -193,11 +188,12 @@ class Operations(_torch.FunctionMode, Feature):
             self.on_leaving(self.operands)
         found = self.ticker.buffers.find_all(leaves(arguments))
         named = [buffer for buffer in found if buffer.kind != ACTIVATION and buffer.name is not None]
-        if any(buffer not in self.operands for buffer in named):
+        known = named if self.on_leaving is not None else list(filter(self.ticker.is_known, named))
+        if any(buffer not in self.operands for buffer in known):
             owners = set(map(owner, named))
             self.operands = [*named, *(buffer for buffer in self.operands if owner(buffer) in owners)]
             self.operands = list(dict.fromkeys(self.operands))
-            self.ticker.tick(OPERATION, owner(named[0]), [buffer for buffer in self.operands if buffer not in unneeded])
+            self.ticker.tick(OPERATION, owner(known[0]), [buffer for buffer in self.operands if buffer not in unneeded])
             self.watching = self.wanted()
         for buffer in self.given.intersection(named):
             buffer.will_write()

@@ -44,6 +44,11 @@ def size_of(inputs: object, depth: int = 4) -> int:
     return sum(size_of(part, depth - 1) for part in parts) if depth else 0
 
 
+def owner(buffer: Buffer) -> str:
+    """The name of the parameter that a buffer is, or belongs to."""
+    return (buffer.name or "").partition(":")[0]
+
+
 def parameters_at(module: nn.Module) -> Iterable[Tensor]:
     """What a call of the module is taken to use before its next part reports."""
     return module.parameters() if _torch.is_compiled(module) else _torch.own_parameters(module)
@@ -70,11 +75,18 @@ class Ticker(_native.Pacer[Buffer]):
         self.restored = False  # The weights have come back to stay.
         self.hooks: list[RemovableHandle] = []
         self.silent = [set() for _ in KINDS]
+        self.planned: set[str] | None = None  # The parameters that the plan in force uses.
+
+    def follow_engine(self) -> None:
+        """It has another plan for the same names, or none, and the features for that are in place."""
+        self.silent = [set() if self.features.around_tick else self.engine.silent_labels(kind) for kind in KINDS]
+        self.planned = set(self.engine.planned_names(PARAMETER, True)) or None
+        self.buffers.repeat_names()
 
     def follow_plan(self) -> None:
-        """The engine has a new plan, and the features for it are in place."""
+        """The same for a plan from another process, whose names the models must be given first."""
         self.roster = Roster(self.engine, self.models, self.follow_new_names)
-        self.silent = [set() if self.features.around_tick else self.engine.silent_labels(kind) for kind in KINDS]
+        self.follow_engine()
         roots = self.models.living_roots()
         self.models.name_anew({})
         for root in roots.values():
@@ -84,7 +96,6 @@ class Ticker(_native.Pacer[Buffer]):
         self.follow_new_names(
             {prefix_of(prefix) for prefix in {*roots, *now} if roots.get(prefix) is not now.get(prefix)}
         )
-        self.buffers.repeat_names()
 
     # ---- The engine ----
 
@@ -134,9 +145,14 @@ class Ticker(_native.Pacer[Buffer]):
 
     # ---- Buffers ----
 
-    def slices(self, tensors: Sequence[Tensor]) -> Iterator[slice]:
+    def is_known(self, buffer: Buffer) -> bool:
+        """Not if it belongs to a model that is new since the recording. That must not change which ticks there are."""
+        return self.planned is None or buffer.name is None or owner(buffer) in self.planned
+
+    def slices(self, tensors: Sequence[Tensor], all_count: bool = False) -> Iterator[slice]:
         """Cuts a list into runs that are handled one at a time. Small tensors go with their neighbours."""
-        sizes = [0 if buffer is None else buffer.size for buffer in map(self.buffers.find, tensors)]
+        buffers = map(self.buffers.find, tensors)
+        sizes = [buffer.size if buffer and (all_count or self.is_known(buffer)) else 0 for buffer in buffers]
         on_gpu = min(max([GPU_SLICE_BYTES, *sizes]), 4 * GPU_SLICE_BYTES)
         most = on_gpu if self.device.gpu >= 0 else CPU_SLICE_BYTES
         start = total = 0
@@ -243,6 +259,7 @@ class Ticker(_native.Pacer[Buffer]):
             module, self.name_of(module), inputs, with_gradients, FORWARD if with_gradients else ENTER, size_of(inputs)
         )
         self.device.watch_libraries()
+        self.features.tell(Feature.ahead_of_call, call)
         self.features.tell(Feature.before_call, call)
         self.watch_saved_tensors()
         self.tick(call.kind, call.name, self.weights_of(module), call.input_bytes)
@@ -300,7 +317,7 @@ class Ticker(_native.Pacer[Buffer]):
         self.tick(ACCUMULATE, name, () if gradient is None else (gradient,))
 
     def hook_gradient(self, parameter: Tensor, name: str, ready: Callable[[Tensor], None]) -> None:
-        if name not in self.silent[ACCUMULATE]:
+        if self.roster is None or name not in self.silent[ACCUMULATE]:  # Without one, the plan may change at any call.
             self.hooks.append(parameter.register_hook(unserializable_hook(partial(self.accumulate, name))))
         self.hooks.append(parameter.register_post_accumulate_grad_hook(ready))
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from offplan import _torch
 from offplan._memory.buffers import GRADIENT, STATE, Buffer
 from offplan._step.features import UPDATE, Feature, Member, Update
-from offplan._step.operations import Operations, owner
+from offplan._step.operations import Operations
 from offplan._step.optimizers import (
     INDEPENDENT,
     can_slice,
@@ -24,6 +24,7 @@ from offplan._step.optimizers import (
     step_on,
     tensors_of,
 )
+from offplan._step.ticks import owner
 from offplan._torch import parallel
 
 # Slices share a call where the plan has room. Each tick names the buffers of all that wait, so they are few.
@@ -57,7 +58,7 @@ class Updater:
     def slices(self, optimizer: Optimizer) -> Iterator[tuple[str, list[Member]]]:
         """Each one's label, and its members that have gradients."""
         members = members_of(optimizer)
-        for part in self.ticker.slices([parameter for _, parameter in members]):
+        for part in self.ticker.slices([parameter for _, parameter in members], all_count=True):
             label = self.label([parameter for _, parameter in members[part]])
             used = [member for member in members[part] if member[1].grad is not None]
             self.ticker.features.tell(Feature.on_slice, optimizer, label, used, True)

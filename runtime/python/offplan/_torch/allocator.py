@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -29,11 +30,46 @@ class Counts(NamedTuple):
 
 
 def counts(gpu: int) -> Counts:
-    stats = _C._cuda_memoryStats(gpu)
+    return _counts_in(_stats(gpu))
+
+
+def _stats(gpu: int) -> Any:
+    return getattr(_C._cuda_memoryStats, "__wrapped__", _C._cuda_memoryStats)(gpu)
+
+
+def _counts_in(stats: Any) -> Counts:
     requested, reserved = stats["requested_bytes"]["all"], stats["reserved_bytes"]["all"]
     if not requested["allocated"]:  # Only the native allocator counts it.
         requested = stats["allocated_bytes"]["all"]
     return Counts(requested["current"], requested["peak"], reserved["current"], reserved["peak"])
+
+
+class Peaks:
+    """A recording restarts the allocator's peaks at every tick. The script still sees those since its own last reset."""
+
+    SIZES = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
+
+    def __init__(self, gpu: int) -> None:
+        self.gpu = gpu
+        self.earlier: dict[tuple[str, str], int] = {}
+
+    def restart(self) -> Counts:
+        stats = _stats(self.gpu)
+        inspect.unwrap(_C._cuda_resetPeakMemoryStats)(self.gpu)
+        for name in self.SIZES:
+            for pool, figures in stats[name].items():
+                self.earlier[name, pool] = max(self.earlier.get((name, pool), 0), figures["peak"])
+        return _counts_in(stats)
+
+    def report(self, original: Callable[[int], Any], gpu: int) -> Any:
+        stats = original(gpu)
+        for (name, pool), peak in self.earlier.items() if gpu == self.gpu else ():
+            stats[name][pool]["peak"] = max(stats[name][pool]["peak"], peak)
+        return stats
+
+    def forget(self, gpu: int) -> None:
+        if gpu == self.gpu:
+            self.earlier.clear()
 
 
 def settings() -> str:

@@ -74,6 +74,8 @@ RANDOM_STATE = _place(CORE, *(f"torch:Generator.{name}" for name in ("get_state"
 
 SET_ALLOCATOR = _place(GPU, "torch._C:_accelerator_setAllocatorSettings")
 EMPTY_CACHE = _place(GPU, "torch._C:_cuda_emptyCache", "?torch._C:_accelerator_emptyCache")
+MEMORY_STATS = _place(GPU, "torch._C:_cuda_memoryStats", "?torch._C:_accelerator_getDeviceStats")
+RESET_PEAKS = _place(GPU, "torch._C:_cuda_resetPeakMemoryStats", "?torch._C:_accelerator_resetPeakStats")
 ALLOCATE_RAW = _place(GPU, "torch._C:_cuda_cudaCachingAllocator_raw_alloc")
 SHARE_WITH_PROCESS = _place(GPU, "torch:UntypedStorage._share_cuda_")
 SET_STREAM = _place(GPU, "torch._C:_cuda_setStream", "?torch._C:_accelerator_setStream")

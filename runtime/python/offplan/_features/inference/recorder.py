@@ -30,6 +30,8 @@ class CallRecorder(Calls):
         self.follows_call = False  # This one looks like inference.
         self.place: tuple[int, int, str] = (0, ENTER, "")  # The latest tick's number within its call, kind and label.
         self.hidden_uses: dict[tuple[int, int, str], list[Buffer]] = {}
+        for name, root in self.ticker.models.living_roots().items():
+            self.on_root(root, name)
 
     def on_root(self, module: nn.Module, name: str) -> None:
         if self.infers:

@@ -8,6 +8,8 @@ from __future__ import annotations
 import fcntl
 import os
 import time
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -15,6 +17,8 @@ from offplan._torch.ranks import Rank, variable
 
 MEETINGS = 64  # More than a recording has.
 POLL_S = 0.0005
+# How long a rank waits for the others on its node, besides the time of a step.
+PATIENCE_S = 30
 
 
 def local_count(rank: Rank) -> int:
@@ -23,7 +27,7 @@ def local_count(rank: Rank) -> int:
     return told or min(rank.world_size, torch.cuda.device_count())
 
 
-def stats_path(path: str, rank: Rank | None) -> str:
+def path_for(path: str, rank: Rank | None) -> str:
     """Rank 0 has the path itself, and all share one that is a pipe or a terminal."""
     if rank is None or not rank.number or (os.path.exists(path) and not os.path.isfile(path)):
         return path
@@ -71,6 +75,10 @@ class Company:
         others = (number for number in range(self.rank.world_size) if number != self.rank.number)
         self.most = max(self.most, 1 + sum(self._is_held(fcntl.LOCK_SH, MEETINGS + number) for number in others))
         return self.most
+
+    def describe(self, bucket_bytes: int, gathered_bytes: int) -> tuple[int, int, int, int, int, Callable[[], None]]:
+        """This rank, as a profile has it."""
+        return (*self.rank, self.count(), bucket_bytes, gathered_bytes, partial(self.meet, PATIENCE_S))
 
     def meet(self, patience_s: float) -> None:
         """Waits for the others. One may be stuck in a collective that waits for this rank, hence the patience."""

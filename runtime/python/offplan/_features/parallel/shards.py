@@ -131,7 +131,7 @@ class Shards:
             ticker.hook_gradient(whole, f"{name}:unsharded", WholeGradient(ticker, f"{name}:unsharded"))
 
     def count_gathered(self, _state: object) -> None:
-        if self.run.budget is None:
+        if self.run.ticker is not None and self.run.ticker.engine.is_recording():
             tensors = [tensor for state in self.moves for shard in Group(state).shards for tensor in shard.gathered()]
             sizes = [_native.peek(key)[2] for key in map(_torch.storage_key, tensors) if key]
             self.gathered_bytes = max(self.gathered_bytes, sum(sizes))

@@ -15,6 +15,7 @@ class Casts:
     def __init__(self, device_type: str) -> None:
         self.device_type = device_type
         self.forget()
+        self.blind = _torch.may_cache_casts(device_type)
 
     def forget(self) -> None:
         """The cache is empty."""

@@ -1,4 +1,5 @@
-"""The tape of a recording. It drops nothing: it tries each formula at once, and vouches for those that prove exact."""
+"""The tape of a run that records. Meanwhile it drops nothing: it tries each formula at once, and vouches for those that
+prove exact."""
 
 from __future__ import annotations
 
@@ -30,6 +31,8 @@ class TrialTape(Tape):
 
     def offer(self, buffer: Buffer, formula: Formula, sources: list[Buffer]) -> None:
         ticker, original = self.ticker, buffer.storage()
+        if not ticker.engine.is_recording():
+            return super().offer(buffer, formula, sources)
         storages = [storage for source in sources if (storage := source.storage()) is not None]
         ticker.engine.begin_trial(sources, ticker.buffers.clock + 1 - min(call.tick for call in formula.calls))
         try:
@@ -39,6 +42,7 @@ class TrialTape(Tape):
         ticker.engine.end_trial()
         if result is not None and original is not None and same_bytes(result, original):
             self.exact[buffer] = formula
+        return None
 
     def on_unpack(self, buffer: Buffer) -> None:
         formula = self.exact.pop(buffer, None)
