@@ -130,6 +130,18 @@ static void measure_interval(off_recorder *recorder, off_traced_tick *tick) {
     recorder->plain_bytes = off_max(recorder->plain_bytes, plain_bytes);
 }
 
+/* A new activation counts as written for as long as it stays. The client knows better only in the passes in which it
+ * tries recipes, and passes must come out alike. */
+static bool is_written(off_recorder *recorder, const offrt_buffer *buffer) {
+    const off_traced_step *step = off_current_step(recorder);
+    size_t index = recorder->trace.slots.items[buffer->traced_slot].last_use;
+    const off_event *last = index < step->events.count ? &step->events.items[index] : NULL;
+    if (buffer->kind == OFFRT_ACTIVATION && last && last->slot == buffer->traced_slot &&
+        (last->kind == OFF_BORN || last->kind == OFF_WRITE) && (size_t)last->last + 2 >= step->ticks.count)
+        return true;
+    return recorder->rt->client.inspect(recorder->rt->client.user, buffer->tag) & OFFRT_WRITTEN;
+}
+
 static offrt_status end_interval(off_recorder *recorder, offrt_error *err) {
     offrt *rt = recorder->rt;
     off_traced_step *step = off_current_step(recorder);
@@ -146,8 +158,7 @@ static offrt_status end_interval(off_recorder *recorder, offrt_error *err) {
     offrt_buffer *buffer;
     TAILQ_FOREACH(buffer, &rt->present, link) {
         if (buffer->traced_slot != OFF_NO_SLOT && !buffer->lingers)
-            log_event(recorder, rt->client.inspect(rt->client.user, buffer->tag) & OFFRT_WRITTEN ? OFF_WRITE : OFF_READ,
-                      buffer->traced_slot);
+            log_event(recorder, is_written(recorder, buffer) ? OFF_WRITE : OFF_READ, buffer->traced_slot);
     }
     return OFFRT_OK;
 }

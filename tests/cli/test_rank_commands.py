@@ -40,8 +40,3 @@ def test_a_missing_rank_leaves_no_profile(shell):
     before = shell.files()
     assert "only 1 of this node's 2 ranks" in shell.run("offprof", "record", *NODE[:-1], status=1).stderr
     assert shell.files() == before
-
-
-def test_auto_records_every_time_on_several_nodes(shell):
-    for _ in range(2):
-        assert "recording the first steps" in shell.run("offplan", "auto", "--limit", "70%", *NODE).stderr

@@ -118,9 +118,9 @@ def test_a_missing_wait_is_noticed(plain, pinned, ignored):
         assert outcome.seen != plain(scripts.ordinary).seen
 
 
-def test_cupti_times_reach_the_profile(pinned, stages):
+def test_cupti_times_reach_the_profile(stages):
     """Kernels are so long that nothing else counts beside their number."""
-    kernel_s, launches = 0.002, in_last_step(pinned.run(scripts.ordinary), "launches")
+    kernel_s, launches = 0.002, in_last_step(stages.execute(scripts.ordinary), "launches")
     stages.record(scripts.ordinary, steps=1, gpu={"kernel_us": kernel_s * 1e6})
     assert stages.query("SELECT device, device_name, clock FROM profile") == [
         ("cuda", "Test GPU", "CUPTI activity records")
@@ -128,6 +128,8 @@ def test_cupti_times_reach_the_profile(pinned, stages):
     phases = dict(stages.query("SELECT phase, sum(compute_s) FROM ticks GROUP BY phase"))
     assert all(phases[phase] > scripts.LAYERS * kernel_s for phase in ("forward", "backward", "update"))
     small_parameters = 3 * scripts.LAYERS  # The tape for recipes copies each.
+    ((slices,),) = stages.query("SELECT count(*) FROM ticks WHERE kind = 'update'")
+    phases["update"] /= slices  # Each repeats the launches of the plain run's one call.
     assert launches <= round(sum(phases.values()) / kernel_s) <= launches + small_parameters
 
 

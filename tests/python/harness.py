@@ -171,10 +171,16 @@ class Stages:
         return int(least + share * (self.generate("100%")["limit_bytes"] - least))
 
     def run(self, script, strict=False, **options):
+        return self.with_stats(script, {"mode": "run", "plan": str(self.plan), "strict": strict}, **options)
+
+    def auto(self, script, limit="min", *flags, fails=False, gpu=None, **settings):
+        settings = {"mode": "auto", "limit": str(limit), "flags": list(flags or TRANSFERS_ONLY), **settings}
+        return self.with_stats(script, settings, fails=fails, gpu=gpu)
+
+    def with_stats(self, script, settings, **options):
         stats = self.folder / "stats.json"
         stats.unlink(missing_ok=True)
-        settings = {"mode": "run", "plan": str(self.plan), "strict": strict, "stats": str(stats)}
-        outcome = self.execute(script, settings, **options)
+        outcome = self.execute(script, {**settings, "stats": str(stats)}, **options)
         if stats.exists():
             outcome.stats = json.loads(stats.read_text())
         return outcome

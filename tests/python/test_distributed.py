@@ -212,7 +212,7 @@ def test_a_job_runs_under_its_real_launcher(tmp_path, folder):
     (tmp_path / "job.py").write_text(JOB)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = ["offplan", "auto", "--limit", "min", "--spill-dir", folder, "--stats", "run.json", "--", *launcher]
-    env = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"}
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([*command, "--nproc-per-node", "2", "job.py"], cwd=tmp_path, env=env, check=True, timeout=600)
     for rank, name in enumerate(("run.json", "run.rank1.json")):
         stats = json.loads((tmp_path / name).read_text())

@@ -310,7 +310,8 @@ def test_the_scripts_lazy_clones_keep_their_values(stages):
                 weight.data.mul_(0.9)
                 clones.append(torch._lazy_clone(weight.detach()))
 
-        train(see, model, before=clone, after=clone)
+        # CUDA's list kernels would write through to the clones, in the plain run.
+        train(see, model, torch.optim.AdamW(model.parameters(), foreach=False), before=clone, after=clone)
         see(clones)
 
     stages.gpu["overtaking"] = 1

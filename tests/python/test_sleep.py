@@ -41,7 +41,8 @@ def test_training_between_sleeps_is_exact():
 @pytest.mark.cpu_only
 def test_memory_and_page_cache_are_returned():
     def script(_):
-        step(*built())
+        step(*(first := built()))
+        offplan.sleep(*first)  # What that imports and starts stays.
         model, optimizer = built(width=768)
         step(model, optimizer)
         size = sum(tensor.nbytes for group in groups(model, optimizer) for tensor in group)

@@ -82,8 +82,7 @@ class Phases:
             self.stage.use(phase.plan)
 
     def record(self, phase: Phase, name: str, size: int) -> None:
-        if self.stage.plan_count:
-            self.stage.engine.count_as_recorded()
+        self.stage.count_as_recorded()
         phase.calls.infers, phase.is_planned, phase.lacks = True, False, None
         phase.largest[name] = max(phase.largest.get(name, 0), size)
         self.stage.record(phase.take)

@@ -57,6 +57,7 @@ class Stage:
         self.survey: Survey | None = None
         self.lines: list[str] = []  # Describe the model that is trained.
         self.plan_count = 0
+        self.has_started = False  # The script's own steps have had a plan.
         self.peak_before = self.reached = 0  # The process's peak before the latest recording, and if that raised it.
         self.counted = (0, 0)
 
@@ -154,6 +155,11 @@ class Stage:
     def new_take(self, calls: CallRecorder | None = None) -> Take:
         return Take(self.engine.open_recorder(), calls)
 
+    def count_as_recorded(self) -> None:
+        """The steps before the first plan have none to leave."""
+        if self.has_started:
+            self.engine.count_as_recorded()
+
     def steps_of(self, take: Take) -> int:
         return self.engine.recorded(take.number)[0]
 
@@ -218,6 +224,7 @@ class Stage:
         self.planner.pass_on_notes(figures)
         if options.json and not self.plan_count:
             print(json.dumps(figures), flush=True)
+        self.has_started |= not visits
         self.plan_count, self.reached = self.plan_count + 1, 0
         return Plan(number, Budget(*budget), figures, capacity, visits)
 

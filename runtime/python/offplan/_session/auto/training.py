@@ -119,10 +119,13 @@ class Training:
     def most_recorded(self) -> int:
         return max((most for _, most in self.sizes.values()), default=0)
 
+    def counted_as(self, size: int) -> int:
+        return max(size, int(SHORTEST * max((plan.capacity for plan in self.plans), default=0)))
+
     def choose(self, size: int) -> None:
         if self.failed or (self.plans and not self.learns):
             return
-        size = max(size, int(SHORTEST * max((plan.capacity for plan in self.plans), default=0)))
+        size = self.counted_as(size)
         plan = min((plan for plan in self.plans if plan.capacity >= size), key=lambda p: p.capacity, default=None)
         if plan is None:
             if size <= self.most_recorded or (self.knows_growth and size <= REACH * self.most_recorded):
@@ -153,7 +156,7 @@ class Training:
         if self.take is None or not self.stage.can_resume(self.take):
             return False
         self.owed = self.stage.steps_of(self.take) + 1
-        self.stage.engine.count_as_recorded()
+        self.stage.count_as_recorded()
         return True
 
     def retire(self, plan: Plan) -> None:
@@ -207,10 +210,9 @@ class Training:
         if self.is_recording:
             self.stage.allow_room()
             self.stage.discover()
-            if self.has_planned:
-                self.stage.engine.count_as_recorded()
+            self.stage.count_as_recorded()
             return
-        self.take_up_plan(max(self.inputs, default=0) if self.plans else self.most_recorded)
+        self.take_up_plan(self.counted_as(max(self.inputs, default=0)) if self.plans else self.most_recorded)
 
     def take_up_plan(self, size: int) -> None:
         self.add_plan(size)
@@ -235,5 +237,5 @@ class Training:
         self.stage.session.identified = False
         self.stage.record(self.take)
         self.stage.start_step()
-        self.stage.engine.count_as_recorded()
+        self.stage.count_as_recorded()
         self.stage.discover()
