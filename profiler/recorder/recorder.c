@@ -10,6 +10,9 @@
 
 /* A call that the warm-up has had this often tells a profile of training nothing more. */
 #define KEPT_REPEATS 3
+/* Even where nothing is known, this share of a GPU's limit may hold buffers that are on their way out. An allocation
+ * there can shed. */
+#define TRAILS_IN_LIMIT 16
 
 #define PUSH(recorder, array, ...) ((recorder)->out_of_memory |= !OFF_PUSH(array, __VA_ARGS__))
 
@@ -183,7 +186,8 @@ static offrt_status begin_interval(off_recorder *recorder, offrt_error *err) {
     }
     recorder->sample(recorder->rt->client.user, &memory);
     recorder->start_bytes = memory.allocated_bytes;
-    return off_timing_begin(&recorder->timing, tick, recorder->skims, err);
+    bool skips = recorder->skims || (recorder->hurries && stage(recorder) == OFF_STAGE_WARM_UP);
+    return off_timing_begin(&recorder->timing, tick, skips, err);
 }
 
 unsigned off_recorder_wants(const off_recorder *recorder) {
@@ -419,6 +423,7 @@ static offrt_status move_buffers(off_recorder *recorder, const off_traced_tick *
     int64_t slack_bytes = off_slack_bytes(rt->device->kind, recorder->room.growth_bytes, recorder->slot_bytes,
                                           (int64_t)recorder->trace.slots.count);
     rt->linger_bytes = off_room_for(&recorder->room, tick, slack_bytes);
+    rt->trail_bytes = rt->device->kind == OFF_DEVICE_CUDA ? recorder->room.limit_bytes / TRAILS_IN_LIMIT : 0;
     return offrt_tick(rt, tick->kind, label, recorder->uses.items, recorder->uses.count, err);
 }
 

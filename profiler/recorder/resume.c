@@ -100,6 +100,10 @@ void off_recorder_set_room(off_recorder *recorder, int64_t limit_bytes) {
     recorder->room.limit_bytes = limit_bytes;
 }
 
+void off_recorder_hurry(off_recorder *recorder) {
+    recorder->hurries = true;
+}
+
 off_recorded off_recorder_summary(const off_recorder *recorder) {
     return (off_recorded){(int32_t)recorder->trace.steps.count - 1, recorder->plain_bytes};
 }

@@ -23,7 +23,7 @@ struct off_recorder {
     off_room room;
     bool out_of_memory; /* sticks, and fails the next call that can fail */
 
-    bool suspended;
+    bool suspended, hurries;
     bool joining;  /* no tick has come since it started or resumed, so the buffers that are named are not new */
     bool has_head; /* the step under way began before the suspension */
 

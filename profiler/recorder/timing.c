@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define TRIAL_MARGIN_S 0.002
+#define TRIAL_MARGIN_S 0.001
 #define BUSY_TAIL_S 0.001
 
 void off_timing_start(off_timing *timing, off_device *device, bool script_profiles) {

@@ -48,7 +48,8 @@ offrt_status off_engine_new_recorder(engine *self, int *number, offrt_error *err
 #define OFF_RECORDING_METHODS(X)                                                                                       \
     X(open_recorder, METH_NOARGS) X(resume_recorder, METH_VARARGS) X(suspend_recorder, METH_NOARGS)                    \
     X(close_recorder, METH_O) X(recorded, METH_O) X(set_room, METH_O) X(is_recording, METH_NOARGS) X(touch, METH_O)    \
-    X(begin_trial, METH_VARARGS) X(end_trial, METH_NOARGS) X(confirm_trials, METH_O) X(write_profile, METH_VARARGS)
+    X(begin_trial, METH_VARARGS) X(end_trial, METH_NOARGS) X(confirm_trials, METH_O) X(write_profile, METH_VARARGS) \
+    X(hurry, METH_NOARGS)
 
 /* plans.c */
 #define OFF_PLAN_METHODS(X)                                                                                            \

@@ -80,6 +80,13 @@ PyObject *off_engine_set_room(engine *self, PyObject *bytes) {
     return PyErr_Occurred() ? NULL : Py_BuildValue("");
 }
 
+PyObject *off_engine_hurry(engine *self, PyObject *unused) {
+    (void)unused;
+    if (self->recorder)
+        off_recorder_hurry(self->recorder);
+    return Py_BuildValue("");
+}
+
 PyObject *off_engine_is_recording(engine *self, PyObject *unused) {
     (void)unused;
     return PyBool_FromLong(self->recorder != NULL);

@@ -7,40 +7,56 @@ static bool must_leave(const offrt_buffer *buffer, unsigned flags) {
     return buffer->hides_writes || (buffer->kind == OFFRT_ACTIVATION && (flags & OFFRT_EXPOSED));
 }
 
-static offrt_status let_linger(offrt *rt, offrt_error *err) {
-    for (offrt_buffer *buffer = TAILQ_FIRST(&rt->present), *next; buffer; buffer = next) {
-        next = TAILQ_NEXT(buffer, link);
-        if (buffer->lingers || !off_is_idle(rt, buffer))
+/* A GPU copies beside its compute at no cost, so there a store starts at once if the buffer is likely to leave. */
+static offrt_status let_linger(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
+    unsigned flags = rt->client.inspect(rt->client.user, buffer->tag);
+    if (flags & OFFRT_PINNED)
+        return OFFRT_OK;
+    bool is_stale = !buffer->home_current || (flags & OFFRT_WRITTEN), has_room = rt->linger_bytes > 0;
+    bool goes_early = !has_room || buffer->kind == OFFRT_ACTIVATION || buffer->kind == OFFRT_STATE;
+    buffer->lingers = !must_leave(buffer, flags) && (has_room || is_stale);
+    if (!buffer->lingers || (rt->trail_bytes && is_stale && goes_early))
+        OFF_TRY(off_store(rt, buffer, err));
+    return buffer->lingers ? OFFRT_OK : off_release(rt, buffer, err);
+}
+
+/* The oldest go first. */
+static offrt_status shorten_trail(offrt *rt, offrt_error *err) {
+    int64_t left_bytes = rt->trail_bytes;
+    for (offrt_buffer *buffer = TAILQ_LAST(&rt->present, off_buffer_list), *next; buffer; buffer = next) {
+        next = TAILQ_PREV(buffer, off_buffer_list, link);
+        if (!buffer->lingers || !off_is_idle(rt, buffer) || (left_bytes -= buffer->size_bytes) >= 0)
             continue;
-        unsigned flags = rt->client.inspect(rt->client.user, buffer->tag);
-        buffer->lingers = !(flags & OFFRT_PINNED) && !must_leave(buffer, flags);
-        if (!(flags & OFFRT_PINNED) && !buffer->lingers) {
-            OFF_TRY(off_store(rt, buffer, err));
-            OFF_TRY(off_release(rt, buffer, err));
-        }
+        OFF_TRY(off_store(rt, buffer, err));
+        OFF_TRY(off_release(rt, buffer, err));
     }
     return OFFRT_OK;
 }
 
 /* As after a fetch, only the writes from here on show. */
-void off_end_lingering(offrt *rt, offrt_buffer *buffer) {
+offrt_status off_end_lingering(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
     buffer->lingers = false;
-    if (buffer->residency != OFF_RESIDENT)
-        return;
+    OFF_TRY(off_settle(rt, buffer, err));
     unsigned flags = rt->client.inspect(rt->client.user, buffer->tag);
     buffer->home_current &= !(flags & OFFRT_WRITTEN);
     if ((flags & OFFRT_WRITTEN) && !(flags & OFFRT_PINNED)) {
         rt->client.hold(rt->client.user, buffer->tag);
         rt->client.drop(rt->client.user, buffer->tag);
     }
+    return OFFRT_OK;
 }
 
 static offrt_status tick(offrt *rt, offrt_tick_kind kind, const char *label, offrt_buffer *const *uses,
                          size_t use_count, offrt_error *err) {
     (void)kind, (void)label;
-    if (rt->linger_bytes > 0)
-        OFF_TRY(let_linger(rt, err));
-    return off_guard_shed(rt, off_absent_bytes(uses, use_count), err);
+    bool may_linger = rt->linger_bytes || rt->trail_bytes;
+    for (offrt_buffer *buffer = TAILQ_FIRST(&rt->present), *next; may_linger && buffer; buffer = next) {
+        next = TAILQ_NEXT(buffer, link);
+        if (!buffer->lingers && off_is_idle(rt, buffer))
+            OFF_TRY(let_linger(rt, buffer, err));
+    }
+    return may_linger && !rt->linger_bytes ? shorten_trail(rt, err)
+                                           : off_guard_shed(rt, off_absent_bytes(uses, use_count), err);
 }
 
 static int64_t missing_bytes(offrt *rt, int64_t wanted_bytes) {

@@ -263,7 +263,7 @@ offrt_status off_need(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
         return arrive(rt, buffer, err);
     }
     if (buffer->lingers)
-        off_end_lingering(rt, buffer);
+        OFF_TRY(off_end_lingering(rt, buffer, err));
     TAILQ_REMOVE(&rt->present, buffer, link);
     TAILQ_INSERT_TAIL(&rt->present, buffer, link);
     return OFFRT_OK;

@@ -252,7 +252,9 @@ struct offrt {
     bool visits;      /* that one is for calls between the steps of training, so it counts no steps of its own */
     bool follows_busiest_rank, keeps_timeline;
     off_progress progress;
-    int64_t linger_bytes; /* without a plan, idle buffers stay while the memory in use is below this */
+    /* Without a plan, idle buffers stay while the memory in use is below the first figure. Where that is 0, the second
+     * says how much may stay for its stores to end. */
+    int64_t linger_bytes, trail_bytes;
 
     off_homes homes[OFF_TIERS];
     int64_t host_limit_bytes;
@@ -303,7 +305,7 @@ const char *off_cause_name(off_cause cause);
 /* recording.c */
 
 /* Comes when a buffer that lingers is needed again. */
-void off_end_lingering(offrt *rt, offrt_buffer *buffer);
+offrt_status off_end_lingering(offrt *rt, offrt_buffer *buffer, offrt_error *err);
 
 /* plan_index.c */
 

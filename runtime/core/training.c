@@ -11,6 +11,7 @@
 
 /* As inputs grow, tensors pass the size from which they are buffers. The plan has them among the unmanaged bytes. */
 #define TOLERATED_BYTES (256 * OFF_KIB)
+#define CALM_TICKS 128 /* a block or two */
 
 static offrt_status leave_plan(offrt *rt, offrt_tick_kind kind, const char *label, offrt_error *err) {
     const off_tick *expected = &rt->plan.step.ticks[rt->schedule.next];
@@ -189,6 +190,14 @@ static offrt_status serve_planned_uses(offrt *rt, int32_t t, int64_t wanted_byte
     return OFFRT_OK;
 }
 
+/* What came back just before another such interval would only be shed again. */
+static bool is_past_shortfall(const offrt *rt, int32_t t) {
+    for (int32_t ahead = 0; ahead < CALM_TICKS && t + ahead < rt->plan.step.tick_count; ahead++)
+        if (off_guard_shortfall_bytes(rt, t + ahead))
+            return false;
+    return true;
+}
+
 static void advance(offrt *rt, int32_t t) {
     off_schedule *schedule = &rt->schedule;
     schedule->next = t + 1;
@@ -227,7 +236,7 @@ static offrt_status follow(offrt *rt, int32_t t, offrt_buffer *const *uses, size
         schedule->wary = schedule->scale > 1 || !plan_fits(rt, t) || (tidies && off_strays_lack_homes(rt));
     if (tidies)
         OFF_TRY(bring_strays_back(rt, t, err));
-    if (schedule->shortfall.has_shed && !off_guard_shortfall_bytes(rt, t)) {
+    if (schedule->shortfall.has_shed && is_past_shortfall(rt, t)) {
         schedule->shortfall.has_shed = false;
         off_compute_away(rt, t);
         OFF_TRY(bring_strays_back(rt, t, err));

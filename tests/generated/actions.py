@@ -7,6 +7,7 @@ import inspect
 import io
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -130,7 +131,8 @@ def save_on_signals(loop, _event):
         loop.see(sorted(found))
 
     optimizers = loop.optimizers
-    if not any(other.action is add_a_block for other in loop.scenario.events):
+    on_main_thread = threading.current_thread() is threading.main_thread()  # A GPU's backward pass is not.
+    if on_main_thread and not any(other.action is add_a_block for other in loop.scenario.events):
         look()
         signal.signal(signal.SIGPROF, look)
         signal.setitimer(signal.ITIMER_PROF, 0.002, 0.002)

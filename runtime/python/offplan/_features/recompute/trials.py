@@ -14,13 +14,13 @@ from offplan._features.recompute.tape import Tape
 from offplan._memory.buffers import Buffer
 from offplan._step.ticks import Ticker
 
-COMPARED_BYTES = 1 << 22  # At a time, because a GPU compares into a temporary.
+COMPARED_WORDS = 1 << 23  # At a time, because a GPU compares into a temporary, with a byte for each.
 
 
 def same_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:
     word = torch.int64 if first.nbytes() % 8 == 0 else torch.uint8
     with _torch.out_of_modes():
-        parts = (_torch.view(storage).view(word).split(COMPARED_BYTES // word.itemsize) for storage in (first, second))
+        parts = (_torch.view(storage).view(word).split(COMPARED_WORDS) for storage in (first, second))
         return all(a.equal(b) for a, b in zip(*parts, strict=True))
 
 

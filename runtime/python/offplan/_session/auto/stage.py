@@ -26,6 +26,7 @@ from offplan._step.uses import Uses
 
 NO_PLAN = -1
 DISCOVERY_STEP = 1
+COLD_SHARE = 7 / 8  # Of the limit, for the allocator, while libraries are still loading their kernels.
 
 
 @dataclass(eq=False)
@@ -126,15 +127,14 @@ class Stage:
         self.allow_room()
 
     def allow_room(self) -> None:
-        take, room = self.current, 0
+        take, device = self.current, self.ticker.device
         if not isinstance(take, Take):
             return
-        if take.is_warm:
-            self.ticker.call(self.ticker.device.measure_context, self.engine)
-            sharers = self.company.count() if self.company is not None and self.ticker.device.gpu < 0 else 1
-            room = self.planner.room(self.engine.recorded(take.number)[1], self.engine.usable_bytes() // sharers)
+        self.ticker.call(device.measure_context, self.engine)
+        sharers = self.company.count() if self.company is not None and device.gpu < 0 else 1
+        room = self.planner.room(self.engine.recorded(take.number)[1], self.engine.usable_bytes() // sharers)
         self.engine.set_room(room)
-        self.ticker.device.set_room(room)
+        device.set_room(room if take.is_warm else int(COLD_SHARE * room))
 
     def discover(self, wanted: bool = True) -> None:
         """Looks for what each operation uses, if this is the step for that."""

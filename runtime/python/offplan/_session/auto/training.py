@@ -96,6 +96,7 @@ class Training:
             self.record_pass(self.take, call)
 
     def record_pass(self, take: Take, call: Call) -> None:
+        self.stage.engine.hurry()
         if self.stage.steps_of(take):
             least, most = self.sizes.get(call.name, (call.input_bytes, 0))
             self.sizes[call.name] = min(least, call.input_bytes), max(most, call.input_bytes)
