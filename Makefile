@@ -57,7 +57,7 @@ test-cuda: all
 	$(call using,$(BUILD)) $(BUILD)/tests/drygpu/drygpu --values $(cuda_python) -m pytest -n $(JOBS) $(TESTS)
 
 test-frameworks: all
-	@scripts/environment $(venv) $(TORCH) frameworks
+	@scripts/environment $(venv) $(TORCH) frameworks users
 	$(call using,$(BUILD)) $(python) -m pytest -n $(JOBS) -m frameworks tests/python
 
 test-packaging: all
