@@ -65,7 +65,4 @@ cli_exit cli_refuse_plan(const char *plan_path, const offrt_error *fault);
 /* Verifies a plan, by itself or, where `profile_path` is not NULL, against that profile too. */
 cli_exit cli_check_plan(const char *plan_path, const char *profile_path);
 
-/* Becomes the call's script, running under the plan. Returns only on failure. */
-cli_exit cli_run(const cli_call *call, const char *plan_path);
-
 #endif

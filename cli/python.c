@@ -87,14 +87,3 @@ cli_exit cli_check_python(char *const *script) {
                               *script, isolating_option(interpreter), *interpreter);
     return CLI_OK;
 }
-
-bool cli_find_python(char *const *script, cli_path *out) {
-    first_line line;
-    read_first_line(*script, &line);
-    char *const *interpreter = find_interpreter(script);
-    if (!interpreter)
-        interpreter = find_interpreter(line.words);
-    if (interpreter)
-        return cli_find_program(*interpreter, out);
-    return cli_find_program("python", out) || cli_find_program("python3", out);
-}

@@ -9,7 +9,7 @@ cli_exit cli_check_run_options(const cli_call *call) {
     return call->options[CLI_STATS] ? cli_check_output(call->options[CLI_STATS], call->files[0], call->script) : CLI_OK;
 }
 
-cli_exit cli_run(const cli_call *call, const char *plan_path) {
+static cli_exit launch_script(const cli_call *call, const char *plan_path) {
     cli_launch launch;
     CLI_TRY(cli_launch_run(&launch, plan_path, call->options[CLI_SPILL_DIR], call->options[CLI_STATS],
                            call->options[CLI_STRICT] != NULL));
@@ -24,7 +24,7 @@ static cli_exit run(const cli_call *call) {
     if (stat(call->files[0], &file) == 0 && S_ISFIFO(file.st_mode))
         return cli_fail("%s is a pipe, and the script must read the plan again; save it to a file", call->files[0]);
     CLI_TRY(cli_check_plan(call->files[0], NULL));
-    return cli_run(call, call->files[0]);
+    return launch_script(call, call->files[0]);
 }
 
 const cli_command cli_run_command = {
