@@ -1,28 +1,31 @@
-/* The first of two passes over a plan file. It finds the version and the length of each list, wherever a formatter has
- * put them. */
-#ifndef OFF_PLAN_OUTLINE_H
-#define OFF_PLAN_OUTLINE_H
+/* One level of a JSON object or list: where its values lie, in whatever order a formatter has put them. The memory that
+ * this takes does not depend on what they hold. */
+#ifndef OFF_OUTLINE_H
+#define OFF_OUTLINE_H
 
-#include "plans/fields.h"
 #include "plans/scan.h"
 
-typedef struct off_reader {
-    off_scanner scanner;
-    off_plan *plan;
-    json_t *top;    /* the outer object, with each list replaced by [its length] */
-    json_t *places; /* where each of its values starts */
-    size_t action_capacity;
-} off_reader;
+#define OFF_MOST_KEYS 128
 
-typedef offrt_status off_read_element(off_reader *r, json_t *element, int32_t index);
+typedef struct off_member {
+    char key[64]; /* a longer one is cut, and so unknown */
+    off_extent value;
+    bool taken;
+} off_member;
 
-/* Fills in `top` and `places`. */
-offrt_status off_outline_top(off_reader *r);
+typedef struct off_outline {
+    size_t at;
+    int count;
+    off_member members[OFF_MOST_KEYS];
+} off_outline;
 
-/* Passes each element of the list that is next to `visit`, if there is one, and counts them. */
-offrt_status off_outline_list(off_reader *r, off_read_element *visit, int32_t *count);
+/* Outlines the object that starts at `at`, and leaves the scanner after it. */
+offrt_status off_outline_object(off_scanner *scanner, size_t at, off_outline *out);
 
-/* Fails, saying what the file is if it is not a plan. */
-offrt_status off_outline_foreign(const off_scanner *scanner);
+/* NULL if the object lacks the key. */
+off_member *off_outline_find(off_outline *object, const char *key);
+
+/* Finds the item of `list` that follows *item, or the first if that is all zero. */
+offrt_status off_outline_next(off_scanner *scanner, off_extent list, off_extent *item);
 
 #endif

@@ -2,8 +2,11 @@
 
 #include "plans/fields.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define TICKS_WORTH_A_TRIM 1000
 
 const char *const off_action_names[OFF_ACTION_KINDS] = {"store", "release", "fetch", "wait", "drop", "recompute"};
 const char *const off_master_names[OFF_MASTERS] = {"none", "float32", "float64"};
@@ -28,10 +31,14 @@ const off_plan_field off_plan_time_fields[OFF_PLAN_TIME_FIELDS] = {
 };
 
 void off_plan_free(off_plan *plan) {
+    bool large = plan->step.tick_count >= TICKS_WORTH_A_TRIM;
     off_step_free(&plan->step);
     free(plan->tiers);
     free(plan->actions);
     free(plan->first_action);
     free(plan->policy);
     memset(plan, 0, sizeof *plan);
+    /* Its many small blocks would stay resident, and count against the limit of the process that read it. */
+    if (large)
+        malloc_trim(0);
 }

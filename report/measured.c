@@ -1,16 +1,15 @@
 #include "report/measured.h"
 
 #include "base/size.h"
+#include "plans/outline.h"
 
-#include <errno.h>
-#include <jansson.h>
 #include <math.h>
 #include <stdio.h>
-#include <string.h>
 
 #define MOST_NS (OFF_MAX_SECONDS * 1e9)
 /* The statistics round times to six digits. */
 #define SAME_TIME 1e-5
+#define MOST_ROWS (1 << 20) /* a run keeps a quarter of that */
 
 /* Each reader gives NULL, or the key at fault. Whole numbers may be written as reals, as other tools rewrite them. */
 
@@ -58,19 +57,6 @@ static bool read_span(const json_t *row, off_span *out) {
            read_time(json_array_get(row, 3), out->start_s, INFINITY, &out->end_s);
 }
 
-static const char *read_rows(const json_t *ticks, const json_t *spans, off_course *course) {
-    for (; course->visits.count < json_array_size(ticks); course->visits.count++) {
-        off_visit *visit = &course->visits.items[course->visits.count];
-        double least_s = course->visits.count ? visit[-1].at_s : 0;
-        if (!read_visit(json_array_get(ticks, course->visits.count), least_s, course->step_s, visit))
-            return "timeline.ticks";
-    }
-    for (; course->spans.count < json_array_size(spans); course->spans.count++)
-        if (!read_span(json_array_get(spans, course->spans.count), &course->spans.items[course->spans.count]))
-            return "timeline.spans";
-    return !course->visits.count ? "timeline.ticks" : !json_is_array(spans) ? "timeline.spans" : NULL;
-}
-
 static const char *read_timeline(const json_t *timeline, off_measured *out) {
     int clock = read_name(json_object_get(timeline, "clock"), (const char *const[]){"host", "gpu"}, 2);
     out->gpu_clock = clock == 1;
@@ -79,9 +65,8 @@ static const char *read_timeline(const json_t *timeline, off_measured *out) {
         return "timeline.clock";
     if (!read_whole(json_object_get(timeline, "step"), 1, OFF_MAX_BYTES, &out->course_step))
         return "timeline.step";
-    if (!read_time(json_object_get(timeline, "step_ns"), 0, INFINITY, &out->course.step_s))
-        return "timeline.step_ns";
-    return read_rows(json_object_get(timeline, "ticks"), json_object_get(timeline, "spans"), &out->course);
+    return read_time(json_object_get(timeline, "step_ns"), 0, INFINITY, &out->course.step_s) ? NULL
+                                                                                             : "timeline.step_ns";
 }
 
 static const char *read_figures(const json_t *top, off_measured *out) {
@@ -107,50 +92,90 @@ static const char *read_figures(const json_t *top, off_measured *out) {
     return json_is_null(step) || read_number(step, 0, OFF_MAX_SECONDS, &out->step_s) ? NULL : "measured_step_s";
 }
 
-static offrt_status read_tree(const char *path, const json_t *top, off_measured *out, offrt_error *err) {
-    const json_t *timeline = json_object_get(top, "timeline");
-    off_course *course = &out->course;
-    if (!off_array_reserve(&course->visits.items, &course->visits.capacity,
-                           json_array_size(json_object_get(timeline, "ticks")) + 1, sizeof(off_visit)) ||
-        !off_array_reserve(&course->spans.items, &course->spans.capacity,
-                           json_array_size(json_object_get(timeline, "spans")) + 1, sizeof(off_span)))
-        return off_no_memory(err);
-    const char *fault = read_figures(top, out);
-    if (!fault && timeline && !json_is_null(timeline))
-        fault = read_timeline(timeline, out);
-    if (fault)
-        return off_fail(err, OFFRT_INVALID,
-                        "%s: '%s' is missing or wrong; give the file that `offplan run --stats` wrote", path, fault);
+static offrt_status wrong(const off_scanner *s, const char *key) {
+    return off_fail(s->err, OFFRT_INVALID, "%s: '%s' is missing or wrong; %s", s->path, key, s->remedy);
+}
+
+/* Outlines an object, and gives `read` its small values. Any other is left in the file, and stands there as false. */
+static offrt_status read_object(off_scanner *s, size_t at, const char *(*read)(const json_t *, off_measured *),
+                                off_outline *outline, off_measured *out) {
+    OFF_TRY(off_outline_object(s, at, outline));
+    json_t *object = json_object(), *value;
+    offrt_status status = OFFRT_OK;
+    for (const off_member *m = outline->members; !status && m < outline->members + outline->count; m++) {
+        status = off_scan_decode(s, m->value, OFF_SMALL_VALUE_BYTES, &value);
+        if (!status && json_object_set_new_nocheck(object, m->key, value ? value : json_false()) != 0)
+            status = off_no_memory(s->err);
+    }
+    const char *fault = status ? NULL : read(object, out);
+    json_decref(object);
+    return fault ? wrong(s, fault) : status;
+}
+
+static bool add_visit(const json_t *row, off_course *course) {
+    off_visit *visit = &course->visits.items[course->visits.count];
+    return read_visit(row, course->visits.count++ ? visit[-1].at_s : 0, course->step_s, visit);
+}
+
+static bool add_span(const json_t *row, off_course *course) {
+    return read_span(row, &course->spans.items[course->spans.count++]);
+}
+
+static offrt_status read_rows(off_scanner *s, off_extent list, const char *key,
+                              bool (*add)(const json_t *, off_course *), off_course *course) {
+    off_extent item = {0};
+    for (int32_t i = 0; i < list.count; i++) {
+        json_t *row;
+        OFF_TRY(off_outline_next(s, list, &item));
+        OFF_TRY(off_scan_decode(s, item, OFF_SMALL_VALUE_BYTES, &row));
+        bool valid = add(row, course);
+        json_decref(row);
+        if (!valid)
+            return wrong(s, key);
+    }
     return OFFRT_OK;
 }
 
-static offrt_status parse(const char *path, FILE *file, json_t **top, offrt_error *err) {
-    json_error_t fault;
-    int first = getc(file);
-    if (first != 0xEF || getc(file) != 0xBB || getc(file) != 0xBF) /* a byte order mark */
-        ungetc(first, file);
-    *top = json_loadf(file, JSON_REJECT_DUPLICATES, &fault);
-    if (ferror(file))
-        return off_fail(err, OFFRT_IO, "cannot read %s: %s; check the path", path, strerror(errno));
-    if (!*top)
-        return off_fail(err, OFFRT_INVALID,
-                        "%s:%d: not JSON in UTF-8 (%s); give the file that `offplan run --stats` wrote", path,
-                        fault.line, fault.text);
-    return OFFRT_OK;
+static offrt_status read_course(off_scanner *s, off_outline *timeline, off_course *course) {
+    const off_member *ticks = off_outline_find(timeline, "ticks"), *spans = off_outline_find(timeline, "spans");
+    if (!ticks || !ticks->value.count || ticks->value.count > MOST_ROWS)
+        return wrong(s, "timeline.ticks");
+    if (!spans || spans->value.first != '[' || spans->value.count > MOST_ROWS)
+        return wrong(s, "timeline.spans");
+    if (!off_array_reserve(&course->visits.items, &course->visits.capacity, (size_t)ticks->value.count,
+                           sizeof(off_visit)) ||
+        !off_array_reserve(&course->spans.items, &course->spans.capacity, (size_t)spans->value.count + 1,
+                           sizeof(off_span)))
+        return off_no_memory(s->err);
+    OFF_TRY(read_rows(s, ticks->value, "timeline.ticks", add_visit, course));
+    return read_rows(s, spans->value, "timeline.spans", add_span, course);
+}
+
+static offrt_status read_file(off_scanner *s, off_measured *out) {
+    off_outline outline;
+    OFF_TRY(read_object(s, s->at, read_figures, &outline, out));
+    bool ends = off_scan_peek(s) == EOF;
+    s->mark = s->at;
+    if (!ends)
+        return off_scan_fail(s, "text follows the end of the statistics");
+    const off_member *timeline = off_outline_find(&outline, "timeline");
+    if (!timeline || timeline->value.first == 'n') /* null */
+        return OFFRT_OK;
+    if (timeline->value.first != '{')
+        return wrong(s, "timeline");
+    OFF_TRY(read_object(s, timeline->value.at, read_timeline, &outline, out));
+    return read_course(s, &outline, &out->course);
 }
 
 offrt_status off_measured_read(const char *path, off_measured *out, offrt_error *err) {
     *out = (off_measured){0};
-    FILE *file = fopen(path, "rbe");
-    if (!file)
-        return off_fail(err, OFFRT_IO, "cannot read %s: %s; `offplan run --stats %s` writes it", path, strerror(errno),
-                        path);
-    json_t *top;
-    offrt_status status = parse(path, file, &top, err);
-    fclose(file);
+    off_scanner scanner = {.path = path, .remedy = "give the file that `offplan run --stats` wrote", .err = err};
+    offrt_status status = off_scan_open(&scanner);
+    if (!status && off_scan_peek(&scanner) != '{')
+        status = off_fail(err, OFFRT_INVALID, "%s is not a JSON object in UTF-8; %s", path, scanner.remedy);
     if (!status)
-        status = read_tree(path, top, out, err);
-    json_decref(top);
+        status = read_file(&scanner, out);
+    off_scan_close(&scanner);
     if (status)
         off_course_free(&out->course);
     return status;

@@ -169,7 +169,8 @@ def test_bad_statistics_are_refused(shell, run):
 
     for stats, message in [
         ({**run, "limit_bytes": 1}, "the run followed another plan"),
-        ([], "'measured_peak_bytes' is missing or wrong"),
+        ([], "is not a JSON object"),
+        ({}, "'measured_peak_bytes' is missing or wrong"),
         (edited(ticks=[[0, 5], [1, 4]]), "'timeline.ticks'"),
         (edited(ticks=[[62, 0]]), "ticks or buffers that this plan lacks"),
         (edited(spans=[["wait", 48, 0, 1, "disk"]]), "ticks or buffers that this plan lacks"),
@@ -190,7 +191,7 @@ def test_wrong_files_and_options_are_explained(shell, run, hostile):
         ("report a.plan --policy layers", 2, "--policy needs the profile"),
         ("report a.plan --stats s.json -o s.json", 2, "would destroy"),
         ("trace a.db --stats s.json", 2, "needs the plan"),
-        ("trace a.plan --stats a.db", 1, "a.db:1: not JSON"),
+        ("trace a.plan --stats a.db", 1, "a.db is not a JSON object"),
         ("sweep a.db --points 0", 2, "from 1 to 100"),
         ("sweep a.db --disk-link 3", 2, "such as 3.5GB/s"),
         ("sweep a.db --host-link pcie5", 2, "recorded on the CPU"),

@@ -40,6 +40,11 @@ def test_impossible_limit_keeps_the_old_plan(shell, samples, plan):
     assert (shell.folder / plan).read_bytes() == old
 
 
+def test_show_reads_a_plan_from_a_pipe(shell, plan):
+    piped = shell.run("offplan", "show", "/dev/stdin", input=(shell.folder / plan).read_text())
+    assert piped.stdout == shell.run("offplan", "show", plan).stdout
+
+
 def test_generate_spares_its_profile(shell, samples):
     shutil.copy(samples / "cpu.db", shell.folder / "a.db")
     assert "would destroy" in shell.run("offplan", "generate", "a.db", "-o", "./a.db", status=2).stderr

@@ -100,7 +100,7 @@ static void foreign_files_are_named_as_such(void **state) {
         write_text("foreign.plan", cases[i][0]);
         assert_refused("foreign.plan", cases[i][1]);
     }
-    assert_int_equal(truncate("foreign.plan", 5 << 20), 0); /* Parsing it would end at the zeros, with another error. */
+    assert_int_equal(truncate("foreign.plan", 5 << 20), 0);
     assert_refused("foreign.plan", "is not a plan");
     assert_ok(off_write_file("foreign.plan", "\xFF\xFE{\0}\0", 6, &err), err);
     assert_refused("foreign.plan", "UTF-16; save it as UTF-8");
@@ -122,7 +122,7 @@ static void bad_edits_are_refused_with_their_line(void **state) {
         {"\"slack_bytes\": 0", "\"slack_bytes\": 0.5", ":13: 'slack_bytes' must be a whole number from 0"},
         {"0.125", "\"fast\"", ":15: 'predicted_step_s' must be a number of seconds"},
         {"cuda", "tpu", ":4: 'tpu' is no known device"},
-        {"\"tier\": \"disk\"", "\"teir\": \"disk\"", ":29: the key 'teir' is unknown"},
+        {"\"tier\": \"disk\"", "\"teir\": \"disk\"", ":29:126: the key 'teir' is unknown"},
         {"\"born\": 7, ", "", ":28: the key 'born' is missing"},
         {"[\"read\", 2, 4]", "[\"read\", 2, 10]", ":25: 'last' must be a whole number from 2 to 9"},
         {"[\"read\", 2, 4]", "[2, 4]", ":25: a use must be"},
@@ -131,6 +131,11 @@ static void bad_edits_are_refused_with_their_line(void **state) {
         {"[\"fetch\", 1]", "[\"fetch\", 6]", ":32: 'buffer' must be a whole number from 0 to 5"},
         {"[\"fetch\", 1]", "[\"evict\", 1]", ":32: 'evict' is no known action"},
         {"\"model\"", "\"repeat\": {\"first\": 3, \"end\": 3, \"count\": 2}, \"model\"", "'end' must be"},
+        {"\"tier\": \"disk\"}", "\"tier\": \"disk\"", ":30: this is not valid JSON: '}' expected"},
+        {"\"a#0\"", "\"a#0", ":26: this is not valid JSON"},
+        {"\"a#0\"", "\"a\\q\"", ":26: this is not valid JSON: invalid escape"},
+        {"\"born\": 7", "\"born\": 07", ":28: this is not valid JSON"},
+        {"\"born\": 7", "\"born\": 7, \"b\\u006frn\": 7", ":28: the key 'born' appears twice"},
         {"]\n}", "]\n} {}", ":43: text follows the end"}};
     for (size_t i = 0; i < OFF_COUNT(cases); i++) {
         write_edited_example((const char *[]){cases[i][0], cases[i][1], NULL});
