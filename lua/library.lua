@@ -1,5 +1,5 @@
 -- The parts of the policy interface that are written in Lua. Returns the function that applies --set.
-local parse_size, current_profile = ...
+local parse_size, current_profile, fields = ...
 
 function offplan.size(text)
   local bytes, problem = parse_size(text)
@@ -27,8 +27,10 @@ function offplan.under(globs)
   for _, module in ipairs(modules) do
     under[module] = under[module.parent] or chosen[module]
   end
-  return under
+  return setmetatable(under, fields.under)
 end
+
+setmetatable(offplan, fields.record("offplan"))
 
 -- By the type of an option's default: how to read a value, and what to say of one that cannot be read.
 local readers = {
@@ -48,8 +50,24 @@ local readers = {
   end},
 }
 
--- Returns the options and the plan's label, or nil and what is wrong with the call.
+-- A table of decisions would be lost without a word.
+local function checked(plan)
+  return function(profile, options)
+    local result = plan(profile, options)
+    if type(result) == "table" and getmetatable(result) ~= fields.figures and next(result) ~= nil then
+      error(("`plan` returns the field '%s', which nothing reads; decide with offplan.offload and the like")
+        :format(next(result)), 0)
+    end
+  end
+end
+
+-- Returns the options, the plan's label and the function that plans; or nil and what is wrong with the call.
 return function(policy, name, settings)
+  for key in pairs(type(policy) == "table" and policy or {}) do
+    if key ~= "plan" and key ~= "options" then
+      fields.refuse("the table that the policy returns", key, {"options", "plan"})
+    end
+  end
   if type(policy) ~= "table" or type(policy.plan) ~= "function" or type(policy.options or {}) ~= "table" then
     error("a policy must return a table with a function `plan` and, if it has any, a table `options`", 0)
   end
@@ -76,5 +94,6 @@ return function(policy, name, settings)
   for _, setting in pairs(given) do
     label = label .. " " .. setting
   end
-  return options, utf8.len(label) and label or (label:gsub("[\128-\255]", "?"))
+  setmetatable(options, fields.record("`options`", keys))
+  return options, utf8.len(label) and label or (label:gsub("[\128-\255]", "?")), checked(policy.plan)
 end

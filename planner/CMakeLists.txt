@@ -1,6 +1,6 @@
 # Compiles in the Lua files, as the table off_lua_sources.
 set(rows "")
-foreach(name library.lua sandbox.lua policies/auto.lua policies/activations.lua policies/layers.lua
+foreach(name fields.lua library.lua sandbox.lua policies/auto.lua policies/activations.lua policies/layers.lua
              policies/optimizer.lua policies/recompute.lua)
   set(path ${PROJECT_SOURCE_DIR}/lua/${name})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
@@ -17,8 +17,8 @@ add_library(off_planner STATIC
   rewrite/casts.c rewrite/cycles.c rewrite/fold.c rewrite/host_split.c
   bound/bound.c bound/coarse.c bound/lp.c bound/normal.c
   search/attempt.c search/booking.c search/choose.c search/dispatch.c search/explore.c search/homes.c
-  search/host_plan.c search/moves.c search/neighbour.c search/refuse.c search/retime.c search/schedule.c
-  search/search.c search/select.c search/solve.c search/variant.c
-  policy/policy.c policy/sandbox.c policy/view.c policy/watchdog.c
+  search/host_plan.c search/moves.c search/neighbour.c search/refuse.c search/retime.c
+  search/schedule.c search/search.c search/select.c search/solve.c search/variant.c
+  policy/fields.c policy/policy.c policy/sandbox.c policy/view.c policy/watchdog.c
   compare.c generate.c show.c ${CMAKE_CURRENT_BINARY_DIR}/lua_sources.c)
 target_link_libraries(off_planner PUBLIC off_plans off_profile PRIVATE off::lua m)

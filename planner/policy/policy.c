@@ -3,6 +3,7 @@
 #include "planner/policy/policy.h"
 
 #include "base/size.h"
+#include "planner/policy/fields.h"
 #include "planner/policy/view.h"
 #include "planner/rewrite/casts.h"
 
@@ -50,31 +51,31 @@ typedef struct details {
     bool recompute;
 } details;
 
-/* Of the value on top of the stack. */
+/* Pushes a field of the table that is an argument, and says whether it is there. */
+static bool push_field(lua_State *lua, int argument, const char *name) {
+    lua_pushstring(lua, name);
+    return lua_rawget(lua, argument) != LUA_TNIL;
+}
+
 static bool read_recompute(lua_State *lua, int argument) {
+    if (!push_field(lua, argument, "recompute"))
+        return true;
     luaL_argcheck(lua, lua_isboolean(lua, -1), argument, "recompute must be true or false");
     return lua_toboolean(lua, -1);
 }
 
 static details read_details(lua_State *lua, const off_problem *problem, int32_t b) {
     details d = {OFF_NO_TIER, OFF_ANY_DISTANCE, true};
-    if (lua_isnoneornil(lua, 2))
+    if (!off_fields_check(lua, 2, "`how`", (const char *const[]){"ahead", "recompute", "tier"}, 3))
         return d;
-    luaL_checktype(lua, 2, LUA_TTABLE);
-    for (lua_pushnil(lua); lua_next(lua, 2); lua_pop(lua, 1)) {
-        const char *key = lua_type(lua, -2) == LUA_TSTRING ? lua_tostring(lua, -2) : "";
-        if (strcmp(key, "ahead") == 0) {
-            int whole;
-            lua_Integer ahead = lua_tointegerx(lua, -1, &whole);
-            luaL_argcheck(lua, whole && ahead >= 0, 2, "ahead must be a whole number of ticks, 0 or more");
-            d.ahead = (int32_t)off_min(ahead, problem->tick_count);
-            continue;
-        }
-        if (strcmp(key, "recompute") == 0) {
-            d.recompute = read_recompute(lua, 2);
-            continue;
-        }
-        luaL_argcheck(lua, strcmp(key, "tier") == 0, 2, "its keys can be tier and ahead, and recompute");
+    d.recompute = read_recompute(lua, 2);
+    if (push_field(lua, 2, "ahead")) {
+        int whole;
+        lua_Integer ahead = lua_tointegerx(lua, -1, &whole);
+        luaL_argcheck(lua, whole && ahead >= 0, 2, "ahead must be a whole number of ticks, 0 or more");
+        d.ahead = (int32_t)off_min(ahead, problem->tick_count);
+    }
+    if (push_field(lua, 2, "tier")) {
         d.tier = off_name_index(off_tier_names, OFF_TIERS, lua_tostring(lua, -1));
         luaL_argcheck(lua, d.tier >= 0, 2, "tier must be 'host' or 'disk'");
     }
@@ -130,6 +131,7 @@ static int recompute(lua_State *lua) {
     int32_t b, g;
     off_view_identify(lua, 1, &b, &g);
     b = g < 0 ? b : problem->gaps[g].buffer;
+    off_fields_check(lua, 2, "the second argument of offplan.recompute", NULL, 0);
     const off_buffer *buffer = &problem->profile->step.buffers[b];
     if (problem->recipe_gaps[b] < 0 || (g >= 0 && g != problem->recipe_gaps[b]))
         return luaL_error(lua, "%s '%s' has no recipe%s; look at its field `recipe` first",
@@ -185,19 +187,12 @@ static int evaluate(lua_State *lua, bool open_may_go, bool may_recompute) {
 }
 
 static int search(lua_State *lua) {
-    bool may_recompute = true;
-    if (!lua_isnoneornil(lua, 1)) {
-        luaL_checktype(lua, 1, LUA_TTABLE);
-        for (lua_pushnil(lua); lua_next(lua, 1); lua_pop(lua, 1)) {
-            bool known = lua_type(lua, -2) == LUA_TSTRING && strcmp(lua_tostring(lua, -2), "recompute") == 0;
-            luaL_argcheck(lua, known, 1, "its only key can be recompute");
-            may_recompute = read_recompute(lua, 1);
-        }
-    }
-    return evaluate(lua, true, may_recompute);
+    bool given = off_fields_check(lua, 1, "the search's `how`", (const char *const[]){"recompute"}, 1);
+    return evaluate(lua, true, !given || read_recompute(lua, 1));
 }
 
 static int simulate(lua_State *lua) {
+    off_fields_check(lua, 1, "the argument of offplan.simulate", NULL, 0);
     return evaluate(lua, false, false);
 }
 
@@ -232,7 +227,8 @@ static void open_library(lua_State *lua, off_policy *policy) {
     lua_pushcfunction(lua, parse_size);
     lua_pushlightuserdata(lua, policy);
     lua_pushcclosure(lua, current_profile, 1);
-    lua_call(lua, 2, 1);
+    off_fields_push(lua);
+    lua_call(lua, 3, 1);
 }
 
 static void push_built_in_names(lua_State *lua) {
@@ -287,14 +283,13 @@ static int load_policy(lua_State *lua) {
         lua_pushstring(lua, policy->settings[i]);
         lua_rawseti(lua, -2, (lua_Integer)i + 1);
     }
-    lua_call(lua, 3, 2);
+    lua_call(lua, 3, 3);
+    lua_setfield(lua, LUA_REGISTRYINDEX, PLAN_FUNCTION);
     if (lua_isnil(lua, -2))
         return refuse_call(lua, policy);
     policy->label = luaL_checkstring(lua, -1);
     lua_setfield(lua, LUA_REGISTRYINDEX, LABEL);
     lua_setfield(lua, LUA_REGISTRYINDEX, OPTIONS);
-    lua_getfield(lua, POLICY, "plan");
-    lua_setfield(lua, LUA_REGISTRYINDEX, PLAN_FUNCTION);
     return 0;
 }
 
@@ -320,6 +315,10 @@ offrt_status off_policy_open(const char *name, const char *const *settings, size
 
 const char *off_policy_label(const off_policy *policy) {
     return policy->label;
+}
+
+bool off_policy_is_built_in(const off_policy *policy) {
+    return !policy->from_file;
 }
 
 static int call_plan(lua_State *lua) {

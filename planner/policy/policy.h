@@ -14,6 +14,8 @@ offrt_status off_policy_open(const char *name, const char *const *settings, size
 /* Its name and settings. */
 const char *off_policy_label(const off_policy *policy);
 
+bool off_policy_is_built_in(const off_policy *policy);
+
 /* Leaves the plan that the policy arrives at in the solver. */
 offrt_status off_policy_run(off_policy *policy, off_problem *problem, off_solver *solver, off_goal goal,
                             offrt_error *err);

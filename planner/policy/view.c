@@ -1,6 +1,7 @@
 #include "planner/policy/view.h"
 
 #include "planner/model/grains.h"
+#include "planner/policy/fields.h"
 
 /* In the registry: maps a buffer's table to its index, and a gap's to its index's complement. */
 #define IDENTITIES "offplan.identities"
@@ -51,6 +52,7 @@ static void list_modules(lua_State *lua, const off_profile *profile) {
         set_text(lua, "class_name", module->class_name);
         set_integer(lua, "depth", depth);
         set_module(lua, "parent", module->parent);
+        off_fields_seal(lua, "module");
         lua_rawseti(lua, MODULES, m + 1);
     }
 }
@@ -65,6 +67,7 @@ static void list_ticks(lua_State *lua, const off_problem *problem) {
         set_number(lua, "compute_s", interval->compute_s);
         set_integer(lua, "plain_bytes", problem->plain_bytes[t]);
         set_module(lua, "module", interval->module);
+        off_fields_seal(lua, "tick");
         lua_rawseti(lua, TICKS, t + 1);
     }
 }
@@ -85,8 +88,10 @@ static void set_gaps(lua_State *lua, const off_problem *problem, int32_t b, cons
                    off_time_at(times_s, times_s[ticks], ticks, gap->first + gap->length) - times_s[gap->first]);
         if (gap->fetched)
             set_integer(lua, "next_use", off_wrap(gap->first + gap->length, ticks) + 1);
+        off_fields_seal(lua, "gap");
         lua_rawseti(lua, -2, g - problem->first_gap[b] + 1);
     }
+    off_fields_seal(lua, "list");
     lua_setfield(lua, -2, "gaps");
 }
 
@@ -111,6 +116,7 @@ static void list_buffers(lua_State *lua, const off_problem *problem) {
         if (buffer->born >= 0)
             set_integer(lua, "born", buffer->born + 1);
         set_gaps(lua, problem, b, times_s);
+        off_fields_seal(lua, "buffer");
         lua_rawseti(lua, BUFFERS, b + 1);
     }
 }
@@ -133,7 +139,9 @@ static void set_recipe(lua_State *lua, const off_problem *problem, int32_t b) {
         lua_rawgeti(lua, BUFFERS, recipe->sources[s] + 1);
         lua_rawseti(lua, -2, s + 1);
     }
+    off_fields_seal(lua, "list");
     lua_setfield(lua, -2, "sources");
+    off_fields_seal(lua, "recipe");
     lua_setfield(lua, -2, "recipe");
 }
 
@@ -147,15 +155,20 @@ static void list_recipes(lua_State *lua, const off_problem *problem) {
     }
 }
 
-/* The profile's __index. The search needs none of these lists, and a large profile's take long to build. */
+/* The profile's __index, which leaves other keys to the check for misspellings. The search needs none of these lists,
+ * and a large profile's take long to build. */
 static int build_lists(lua_State *lua) {
     static const char *const names[] = {"modules", "ticks", "buffers"};
     const off_problem *problem = lua_touserdata(lua, lua_upvalueindex(1));
     luaL_checktype(lua, PROFILE, LUA_TTABLE);
     lua_settop(lua, KEY);
     int wanted = lua_type(lua, KEY) == LUA_TSTRING ? off_name_index(names, 3, lua_tostring(lua, KEY)) : -1;
-    if (wanted < 0)
-        return 0;
+    if (wanted < 0) {
+        lua_pushvalue(lua, lua_upvalueindex(2));
+        lua_insert(lua, PROFILE);
+        lua_call(lua, 2, 1);
+        return 1;
+    }
     for (int list = MODULES; list <= BUFFERS; list++)
         lua_newtable(lua);
     luaL_getsubtable(lua, LUA_REGISTRYINDEX, IDENTITIES);
@@ -165,6 +178,7 @@ static int build_lists(lua_State *lua) {
     list_recipes(lua, problem);
     for (int list = MODULES; list <= BUFFERS; list++) {
         lua_pushvalue(lua, list);
+        off_fields_seal(lua, "list");
         lua_setfield(lua, PROFILE, names[list - MODULES]);
     }
     lua_pushvalue(lua, MODULES + wanted);
@@ -181,8 +195,10 @@ static void set_links(lua_State *lua, const off_problem *problem) {
         set_number(lua, "out_bytes_per_s", link->bytes_per_s[OFF_OUT]);
         set_number(lua, "in_bytes_per_s", link->bytes_per_s[OFF_IN]);
         set_integer(lua, "capacity_bytes", problem->capacity_bytes[tier]);
+        off_fields_seal(lua, "link");
         lua_setfield(lua, -2, off_tier_names[tier]);
     }
+    off_fields_seal(lua, "links");
     lua_setfield(lua, -2, "links");
 }
 
@@ -193,9 +209,13 @@ void off_view_push(lua_State *lua, const off_problem *problem, off_goal goal) {
     if (goal.limit_bytes != OFF_LEAST_LIMIT)
         set_integer(lua, "limit_bytes", goal.limit_bytes);
     set_links(lua, problem);
+    off_fields_seal(lua, "profile");
     lua_newtable(lua);
+    luaL_getmetafield(lua, -2, "__newindex");
+    lua_setfield(lua, -2, "__newindex");
     lua_pushlightuserdata(lua, (void *)problem);
-    lua_pushcclosure(lua, build_lists, 1);
+    luaL_getmetafield(lua, -3, "__index");
+    lua_pushcclosure(lua, build_lists, 2);
     lua_setfield(lua, -2, "__index");
     lua_setmetatable(lua, -2);
 }
@@ -208,6 +228,7 @@ void off_view_push_figures(lua_State *lua, const off_plan *figures) {
     set_number(lua, "step_s", figures->predicted_step_s);
     set_number(lua, "stall_s", figures->predicted_stall_s);
     set_number(lua, "plain_step_s", figures->plain_step_s);
+    off_fields_seal(lua, "figures");
 }
 
 void off_view_identify(lua_State *lua, int index, int32_t *buffer, int32_t *gap) {

@@ -208,12 +208,11 @@ static void errors_give_the_file_and_line(void **state) {
     (void)state;
     static const char *const cases[][2] = {
         {"if then", "mine.lua:2: unexpected symbol"},
-        {"\nlocal x = profile.nothing.more", "mine.lua:3: attempt to index"},
+        {"\nlocal x = profile.links.host.more", "mine.lua:3: attempt to index"},
         {"io.open('x')", "(global 'io'); a policy cannot reach files"},
         {"print(\u201cquoted\u201d)", "mine.lua:2: unexpected symbol near '<\\226>'; save the file as UTF-8"},
         {"error({})", "mine.lua:2: the policy raised an error that is not text"},
         {"offplan.keep({})", "mine.lua:2: bad argument #1 to 'keep' (one of the profile's buffers or gaps"},
-        {"offplan.offload(profile.buffers[1], {teir = 'disk'})", "mine.lua:2: bad argument #2"},
         {"offplan.offload(profile.buffers[1], {ahead = -1})", "ahead must be a whole number"},
         {"offplan.size('big')", "mine.lua:2: 'big' is not a size"},
         {"table.sort({1, 'a'})", "mine.lua:2: "},
@@ -227,6 +226,73 @@ static void errors_give_the_file_and_line(void **state) {
                 "mine.lua: a policy must return a table");
     write_text("mine.lua", "offplan.search()");
     must_refuse(&profile, OPTIONS(.policy = "mine.lua"), OFFRT_INVALID, false, "mine.lua:1: there is no profile yet");
+}
+
+static void a_misspelt_field_is_an_error_with_the_nearest_name(void **state) {
+    (void)state;
+    static const char *const cases[][2] = {
+        {"print(profile.bufers)", "mine.lua:2: the profile has no field 'bufers'; did you mean 'buffers'?"},
+        {"profile.limit = 1", "mine.lua:2: the profile has no field 'limit'; did you mean 'limit_bytes'?"},
+        {"\nif profile.buffers[1].recipie then end",
+         "mine.lua:3: a buffer has no field 'recipie'; did you mean 'recipe'?"},
+        {"print(profile.buffers[1].size)", "did you mean 'size_bytes'?"},
+        {"profile.buffers[1].tier = 'disk'",
+         "mine.lua:2: a buffer has no field 'tier'; its fields are born, gaps, kind, "
+         "module, name, recipe, size_bytes, written"},
+        {"print(profile.buffers[1].gaps[1].nextuse)", "a gap has no field 'nextuse'; did you mean 'next_use'?"},
+        {"print(profile.buffers[1].gaps.length)", "mine.lua:2: this is a list, and has no field 'length'"},
+        {"print(profile.ticks.count)", "this is a list"},
+        {"print(profile.ticks[1].Phase)", "a tick has no field 'Phase'; did you mean 'phase'?"},
+        {"print(profile.modules[1].class)", "a module has no field 'class'; did you mean 'class_name'?"},
+        {"print(profile.links.dsik)", "profile.links has no field 'dsik'; did you mean 'disk'?"},
+        {"print(profile.links.disk.capacity)", "a link has no field 'capacity'; did you mean 'capacity_bytes'?"},
+        {"print(offplan.simulate().steps_s)", "did you mean 'step_s'?"},
+        {"print(offplan.under('head').head)", "has modules as its keys, and has no field 'head'"},
+        {"offplan.ofload(profile.buffers[1])", "mine.lua:2: offplan has no field 'ofload'; did you mean 'offload'?"},
+        {"offplan.allow(profile.buffers[1], {teir = 'disk'})",
+         "mine.lua:2: `how` has no field 'teir'; did you mean 'tier'?"},
+        {"offplan.offload(profile.buffers[1], {'disk'})", "has no field '1'; its fields are ahead, recompute, tier"},
+        {"offplan.search({recompte = false})", "did you mean 'recompute'?"},
+        {"offplan.simulate({recompute = false})", "mine.lua:2: the argument of offplan.simulate has no field"},
+        {"offplan.recompute(profile.buffers[1], {ahead = 1})", "offplan.recompute has no field 'ahead'; it has none"},
+        {"return {offload = profile.buffers}", "mine.lua: `plan` returns the field 'offload', which nothing reads"}};
+    for (size_t i = 0; i < OFF_COUNT(cases); i++)
+        must_refuse(&profile, with_body(cases[i][0]), OFFRT_INVALID, false, cases[i][1]);
+    static const char *const files[][2] = {
+        {"return {options = {budget = 0}, plan = function(_, options)\nprint(options.budjet) end}",
+         "mine.lua:2: `options` has no field 'budjet'; did you mean 'budget'?"},
+        {"return {option = {}, plan = print}",
+         "mine.lua: the table that the policy returns has no field 'option'; did you mean 'options'?"},
+        {"return {paln = print}", "did you mean 'plan'?"}};
+    for (size_t i = 0; i < OFF_COUNT(files); i++) {
+        write_text("mine.lua", files[i][0]);
+        must_refuse(&profile, OPTIONS(.policy = "mine.lua"), OFFRT_INVALID, false, files[i][1]);
+    }
+    off_profile recomputable = llama_profile((llama){1, 256, 512, 256, 512, 256, 256, 1, false}, pcie4_gpu);
+    must_refuse(&recomputable,
+                with_body("for _, b in ipairs(profile.buffers) do print(b.recipe and b.recipe.chaep) end"),
+                OFFRT_INVALID, false, "mine.lua:2: a recipe has no field 'chaep'; did you mean 'cheap'?");
+    off_profile_free(&recomputable);
+}
+
+static void optional_fields_read_as_nil(void **state) {
+    (void)state;
+    off_profile sparse = new_profile(OFF_DEVICE_CPU);
+    add_tick(&sparse, OFFRT_TICK_FORWARD, 0, 1);
+    sparse.intervals[0].module = -1;
+    add_buffer(&sparse, OFFRT_PARAMETER, "unused", OFF_MIB, -1);
+    finish_profile(&sparse);
+    off_planner_options options =
+        with_body("local b = profile.buffers[1]\n"
+                  "print(profile.limit_bytes, b.module, b.born, b.recipe, b.gaps[1].next_use, b.gaps[2])\n"
+                  "print(profile.modules[1].parent, profile.ticks[1].module, profile.links.host)\n"
+                  "print(offplan.under({})[b.module], profile.ticks[b.born])\n"
+                  "return offplan.search()");
+    options.limit = "min";
+    off_plan plan = must_plan(&sparse, options);
+    assert_string_equal(printed, "nil\tnil\tnil\tnil\tnil\tnil\nnil\tnil\tnil\nnil\tnil\n");
+    off_plan_free(&plan);
+    off_profile_free(&sparse);
 }
 
 static void a_file_saved_on_windows_keeps_its_meaning_and_its_lines(void **state) {
@@ -285,6 +351,8 @@ int main(void) {
         cmocka_unit_test(a_policy_can_choose_tiers),
         cmocka_unit_test(unknown_policies_keys_and_values_are_wrong_calls),
         cmocka_unit_test(errors_give_the_file_and_line),
+        cmocka_unit_test(a_misspelt_field_is_an_error_with_the_nearest_name),
+        cmocka_unit_test(optional_fields_read_as_nil),
         cmocka_unit_test(a_file_saved_on_windows_keeps_its_meaning_and_its_lines),
         cmocka_unit_test(the_sandbox_has_no_way_out_and_caps_runaways),
         cmocka_unit_test(nothing_that_a_policy_sees_varies_between_runs),

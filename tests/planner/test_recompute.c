@@ -160,7 +160,7 @@ static void a_policy_sees_demands_and_forbids_recipes(void **state) {
     must_refuse(&made, with_body("offplan.recompute(profile.buffers[1])"), OFFRT_INVALID, false,
                 "mine.lua:2: activation 'source' has no recipe");
     must_refuse(&made, with_body("offplan.search({recompute = 0})"), OFFRT_INVALID, false, "must be true or false");
-    must_refuse(&made, with_body("offplan.search({tier = 'disk'})"), OFFRT_INVALID, false, "its only key can be");
+    must_refuse(&made, with_body("offplan.search({tier = 'disk'})"), OFFRT_INVALID, false, "its fields are recompute");
     off_plan_free(&demanded);
     off_plan_free(&forbidden);
     off_profile_free(&made);
