@@ -74,3 +74,13 @@ off_size_text off_size(int64_t bytes) {
     snprintf(out.text, sizeof out.text, "%.*f %s", decimals, value, units[unit]);
     return out;
 }
+
+off_size_text off_size_up(int64_t bytes) {
+    int64_t unit = 1;
+    while (bytes / unit >= 1024 && unit < (int64_t)1 << 40)
+        unit *= 1024;
+    int64_t parts = unit == 1 || bytes >= 100 * unit ? 1 : bytes >= 10 * unit ? 10 : 100;
+    /* The fewest of the last digit that reach `bytes`, once they are rounded to a whole byte as the parser does. */
+    int64_t count = ((2 * bytes - 1) * parts + 2 * unit - 1) / (2 * unit);
+    return off_size((count * unit + parts / 2) / parts);
+}

@@ -19,4 +19,7 @@ typedef struct off_size_text {
 /* "1.50 GiB". Use as an argument: printf("%s", off_size(n).text). */
 off_size_text off_size(int64_t bytes);
 
+/* The same, rounded up: off_parse_size reads it as `bytes` or more. For a limit that the user may type. */
+off_size_text off_size_up(int64_t bytes);
+
 #endif

@@ -41,6 +41,7 @@ cli_exit cli_check_generate_options(const cli_call *call) {
 
 cli_exit cli_generate(const cli_call *call, const off_profile *profile, const char *plan_path) {
     off_planner_options options = cli_planner_options(call);
+    options.explain_min = true;
     off_plan plan;
     offrt_error err;
     bool wrong_call = false;

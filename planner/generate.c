@@ -13,6 +13,7 @@
 
 #define SPACES " \t\r\n"
 #define CAST_ROUNDS 4
+#define MOST_CONFIRMATIONS 4
 
 typedef struct limits {
     enum { BY_DEFAULT, IN_BYTES, AS_SHARE, AT_LEAST } form;
@@ -133,6 +134,11 @@ typedef struct request {
     /* For inference: the casts so far, for each of the profile's own buffers, and whether the latest plan added any. */
     off_cast *casts;
     bool casts_grew;
+    bool host_update;
+    const off_profile *recorded;
+    off_goal goal;       /* of the latest profile */
+    off_verdict verdict; /* the lowest of those profiles that stand as alternatives */
+    bool unsteady;       /* the smallest limit may depend on the limit that was asked for */
 } request;
 
 static offrt_status allow_casts(off_problem *problem, offrt_error *err) {
@@ -154,10 +160,17 @@ static void note_casts(request *r, const off_problem *problem, const off_plan *p
 
 /* A share is of the first profile's peak. */
 static offrt_status run_policy(request *r, off_problem *problem, off_solver *solver, offrt_error *err) {
-    off_goal goal = goal_for(r->wanted, problem);
+    r->goal = goal_for(r->wanted, problem);
+    r->goal.host_could_update = r->host_update ? NULL : r->recorded;
     if (r->wanted.form == AS_SHARE)
-        r->wanted = (limits){IN_BYTES, goal.limit_bytes, r->wanted.host_bytes};
-    return off_policy_run(r->policy, problem, solver, goal, err);
+        r->wanted = (limits){IN_BYTES, r->goal.limit_bytes, r->wanted.host_bytes};
+    offrt_status status = off_policy_run(r->policy, problem, solver, r->goal, err);
+    if (*solver->verdict.why && (!*r->verdict.why || solver->verdict.least_bytes < r->verdict.least_bytes))
+        r->verdict = solver->verdict;
+    r->unsteady |= !off_policy_is_built_in(r->policy);
+    for (int32_t b = 0; problem->casts && b < problem->profile->step.buffer_count; b++)
+        r->unsteady |= problem->casts[b] != OFF_NO_CAST;
+    return status;
 }
 
 static offrt_status plan_profile(void *context, const off_profile *profile, int64_t host_bytes, off_plan *out,
@@ -198,6 +211,7 @@ static offrt_status plan_casts(request *r, const off_profile *profile, int64_t h
     int64_t plain_peak_bytes = plan->plain_peak_bytes;
     double plain_step_s = plan->plain_step_s;
     off_plan_free(plan);
+    r->verdict = (off_verdict){0};
     offrt_status status = off_apply_casts(profile, r->casts, &pool, &narrowed, err);
     if (!status)
         status = plan_profile(r, &narrowed, host_bytes, plan, err);
@@ -243,7 +257,8 @@ static offrt_status parse_master(const off_planner_options *options, off_master 
 static offrt_status read_options(const off_planner_options *options, request *r, bool *wrong_call, offrt_error *err) {
     bool ignored;
     wrong_call = wrong_call ? wrong_call : &ignored;
-    *r = (request){.listener = {options->message, options->context}, .master = OFF_NO_MASTER};
+    *r = (request){
+        .listener = {options->message, options->context}, .master = OFF_NO_MASTER, .host_update = options->host_update};
     *wrong_call = parse_limits(options, &r->wanted, err) || parse_master(options, &r->master, err);
     if (*wrong_call)
         return OFFRT_INVALID;
@@ -258,33 +273,67 @@ offrt_status off_planner_check_options(const off_planner_options *options, bool 
     return status;
 }
 
-static offrt_status plan_request(request *r, const off_profile *profile, bool host_update, off_plan *out,
-                                 offrt_error *err) {
+static offrt_status plan_request(request *r, const off_profile *profile, off_plan *out, offrt_error *err) {
     bool on_cpu = profile->step.device == OFF_DEVICE_CPU, inference = profile->step.inference;
     int64_t local_ranks = profile->rank_count ? profile->rank_count : 1; /* The free memory is one rank's already. */
     int64_t host_bytes =
         r->wanted.host_bytes >= 0 ? r->wanted.host_bytes / local_ranks : profile->host_free_bytes / 5 * 4;
     if (r->wanted.host_bytes >= 0 && on_cpu)
         off_note(r->listener, "--host-limit has no effect on the CPU, where --limit bounds the memory");
-    if (host_update && (inference || on_cpu))
+    if (r->host_update && (inference || on_cpu))
         off_note(r->listener, "--host-update has no effect on %s",
                  inference ? "inference, which updates nothing"
                            : "the CPU, where every update is on the host already, and exact");
     if (inference)
         return plan_inference(r, profile, host_bytes, out, err);
-    if (!host_update || on_cpu)
+    if (!r->host_update || on_cpu)
         return plan_profile(r, profile, host_bytes, out, err);
     off_host_request shares = {plan_profile, r, host_bytes, r->master, r->wanted.form == AT_LEAST, r->listener};
     return off_host_plan(profile, shares, out, err);
 }
 
+static offrt_status generate(const off_profile *profile, const off_planner_options *options, request *r, off_plan *out,
+                             bool *wrong_call, offrt_error *err) {
+    *out = (off_plan){0};
+    offrt_status status = read_options(options, r, wrong_call, err);
+    r->recorded = profile;
+    if (!status)
+        status = plan_request(r, profile, out, err);
+    off_policy_close(r->policy);
+    return status;
+}
+
+/* A policy may decide otherwise under another limit, and casts follow the limit. So this tries the limit that would be
+ * suggested, and goes up from there until one works. */
+static off_verdict confirm(const off_profile *profile, off_planner_options options, off_verdict verdict) {
+    off_verdict latest = verdict;
+    options.message = NULL;
+    for (int round = 0; round < MOST_CONFIRMATIONS && *latest.why; round++) {
+        off_size_text limit = off_size_up(latest.least_bytes);
+        request r;
+        off_plan plan;
+        offrt_error err;
+        options.limit = limit.text;
+        offrt_status status = generate(profile, &options, &r, &plan, NULL, &err);
+        off_plan_free(&plan);
+        if (!status)
+            return latest;
+        latest = status == OFFRT_OVER_LIMIT ? r.verdict : (off_verdict){0};
+    }
+    verdict.unsteady = true;
+    return verdict;
+}
+
 offrt_status off_planner_generate(const off_profile *profile, const off_planner_options *options, off_plan *out,
                                   bool *wrong_call, offrt_error *err) {
     request r;
-    *out = (off_plan){0};
-    offrt_status status = read_options(options, &r, wrong_call, err);
-    if (!status)
-        status = plan_request(&r, profile, options->host_update, out, err);
-    off_policy_close(r.policy);
+    offrt_status status = generate(profile, options, &r, out, wrong_call, err);
+    if (status == OFFRT_OVER_LIMIT && *r.verdict.why) {
+        off_verdict verdict = r.unsteady ? confirm(profile, *options, r.verdict) : r.verdict;
+        return off_refuse(&verdict, r.goal, err);
+    }
+    if (!status && options->explain_min && r.wanted.form == AT_LEAST)
+        off_note(r.listener, "the smallest limit%s is %s.%s", r.verdict.by_policy ? " under this policy" : "",
+                 off_size_up(out->limit_bytes).text, r.verdict.why);
     return status;
 }

@@ -25,7 +25,9 @@ typedef struct off_planner_options {
     /* With host_update, the dtype of the host's master weights for an optimizer that has no kernel. NULL: the model's.
      */
     const char *master_dtype;
-    /* Gets notes and whatever the policy prints, a line at a time without its newline. May be NULL. */
+    /* Under the limit "min", adds a note on what keeps it high and what would lower it. */
+    bool explain_min;
+    /* Gets each note, and whatever the policy prints, without a final newline. May be NULL. */
     void (*message)(void *context, const char *line);
     void *context;
 } off_planner_options;
@@ -36,7 +38,7 @@ offrt_status off_planner_check_options(const off_planner_options *options, bool 
 /* Plans a valid profile. The plan has passed off_plan_check; free it with off_plan_free. On failure there is nothing to
  * free, and *wrong_call (the pointer may be NULL) says whether the options were at fault: a limit that does not parse,
  * an unknown policy, an unknown key or a bad value. A limit that cannot be kept is OFFRT_OVER_LIMIT, and is no wrong
- * call. */
+ * call; a limit that its message suggests can be kept. */
 offrt_status off_planner_generate(const off_profile *profile, const off_planner_options *options, off_plan *out,
                                   bool *wrong_call, offrt_error *err);
 

@@ -104,7 +104,7 @@ void off_planner_print_brief(const off_plan *plan, FILE *out) {
     fprintf(out, "Predicted peak  %s, %.0f%% of the plain %s; the limit is %s\n",
             off_size(plan->predicted_peak_bytes).text,
             100 * ratio((double)plan->predicted_peak_bytes, (double)plan->plain_peak_bytes),
-            off_size(plan->plain_peak_bytes).text, off_size(plan->limit_bytes).text);
+            off_size(plan->plain_peak_bytes).text, off_size_up(plan->limit_bytes).text);
     fprintf(out, "Predicted step  %.3g s, %.2f times the plain %.3g s; stalls %.3g s; lower bound %.3g s\n",
             plan->predicted_step_s, ratio(plan->predicted_step_s, plan->plain_step_s), plan->plain_step_s,
             plan->predicted_stall_s, plan->lower_bound_s);

@@ -34,7 +34,7 @@ static void print_header(const off_page *page, FILE *out) {
     const off_plan *plan = page->subject->plan;
     const off_profile *profile = page->subject->after.profile;
     fprintf(out, "<h1>%s <small>at a limit of %s</small></h1>\n<p class=\"quiet\">", off_html(page->title).text,
-            off_size(plan->limit_bytes).text);
+            off_size_up(plan->limit_bytes).text);
     if (profile)
         fprintf(out, "<code>%s</code> &#183; <bdi>%s</bdi> &#183; <bdi>%s</bdi>", off_html(profile->command).text,
                 off_html(profile->device_name).text, off_html(profile->framework).text);

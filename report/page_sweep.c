@@ -41,7 +41,7 @@ static void print_line(const plot *p, const char *class_name, double from_bytes,
 static void print_dot(const plot *p, const char *class_name, double radius, int64_t limit_bytes, double step_s) {
     fprintf(p->out, "<circle class=\"%s\" cx=\"%.2f%%\" cy=\"%.2f%%\" r=\"%g\"><title>%s at %s</title></circle>\n",
             class_name, off_chart_x(&p->x, fmin((double)limit_bytes, (double)p->sweep->plain_peak_bytes)),
-            off_chart_y(&p->y, step_s), radius, off_duration(step_s).text, off_size(limit_bytes).text);
+            off_chart_y(&p->y, step_s), radius, off_duration(step_s).text, off_size_up(limit_bytes).text);
 }
 
 /* The two marks have a row each, as they may be close. */
@@ -51,7 +51,7 @@ static void print_mark(const plot *p, int point) {
     print_line(p, "mark", (double)limit_bytes, p->y.low, (double)limit_bytes, p->y.high);
     fprintf(p->out, "<text class=\"label\" x=\"%.2f%%\" dx=\"%d\" y=\"%d\" text-anchor=\"%s\">%s: %s</text>\n", x,
             x > 50 ? -5 : 5, point ? 29 : 13, x > 50 ? "end" : "start", off_sweep_mark(p->sweep, point),
-            off_size(limit_bytes).text);
+            off_size_up(limit_bytes).text);
 }
 
 static void print_plot(const plot *p) {
@@ -79,7 +79,7 @@ static void print_table(const off_sweep *sweep, FILE *out) {
           out);
     for (int p = sweep->count - 1; p >= 0; p--) {
         const off_sweep_point *point = &sweep->points[p];
-        fprintf(out, "<tr><td>%s</td><td>%.0f%%</td>", off_size(point->limit_bytes).text,
+        fprintf(out, "<tr><td>%s</td><td>%.0f%%</td>", off_size_up(point->limit_bytes).text,
                 off_percent((double)point->limit_bytes, (double)sweep->plain_peak_bytes));
         const double times_s[] = {point->step_s, point->lower_bound_s, point->stall_s};
         const off_action_kind kinds[] = {OFF_STORE, OFF_FETCH, OFF_RECOMPUTE};

@@ -37,7 +37,7 @@ static void print_table(const off_sweep *sweep, FILE *out) {
     for (int p = sweep->count - 1; p >= 0; p--) {
         const off_sweep_point *point = &sweep->points[p];
         const char *mark = off_sweep_mark(sweep, p);
-        fprintf(out, "%9s %5.0f%% %9s %6.1f%% %12s %9s %9s %11s%s%s\n", off_size(point->limit_bytes).text,
+        fprintf(out, "%9s %5.0f%% %9s %6.1f%% %12s %9s %9s %11s%s%s\n", off_size_up(point->limit_bytes).text,
                 off_percent((double)point->limit_bytes, (double)sweep->plain_peak_bytes),
                 off_duration(point->step_s).text, off_percent(point->step_s - sweep->plain_step_s, sweep->plain_step_s),
                 off_duration(point->lower_bound_s).text, off_size(point->action_bytes[OFF_STORE]).text,
@@ -80,8 +80,8 @@ static void print_chart(const off_sweep *sweep, FILE *out) {
     if (sweep->costless >= 0)
         marks[column_of(sweep, sweep->costless)] = 'N';
     fprintf(out, "%9s +%s+\n%9s  %-*s%*s\n", "", marks, "", CHART_COLUMNS / 2,
-            off_size(sweep->points[0].limit_bytes).text, CHART_COLUMNS / 2,
-            off_size(sweep->points[sweep->count - 1].limit_bytes).text);
+            off_size_up(sweep->points[0].limit_bytes).text, CHART_COLUMNS / 2,
+            off_size_up(sweep->points[sweep->count - 1].limit_bytes).text);
 }
 
 void off_sweep_print(const off_sweep *sweep, FILE *out) {
@@ -89,14 +89,14 @@ void off_sweep_print(const off_sweep *sweep, FILE *out) {
     print_table(sweep, out);
     if (sweep->count > 1)
         print_chart(sweep, out);
-    fprintf(out, "\nS  The smallest limit is %s: --limit min\n", off_size(sweep->points[0].limit_bytes).text);
+    fprintf(out, "\nS  The smallest limit is %s: --limit min\n", off_size_up(sweep->points[0].limit_bytes).text);
     if (sweep->costless < 0) {
         fprintf(out, "N  No limit costs nothing: every plan is over %g%% slower\n", 100 * OFF_COSTLESS_SHARE);
         return;
     }
     const off_sweep_point *point = &sweep->points[sweep->costless];
     fprintf(out, "N  The lowest that costs nothing (%g%% at most) is %s: ", 100 * OFF_COSTLESS_SHARE,
-            off_size(point->limit_bytes).text);
+            off_size_up(point->limit_bytes).text);
     if (point->percent)
         fprintf(out, "--limit %d%%\n", point->percent);
     else

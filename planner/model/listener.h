@@ -1,4 +1,4 @@
-/* Whoever gets the planner's notes, a line at a time without its newline. */
+/* Whoever gets the planner's notes, each without a final newline. */
 #ifndef OFF_LISTENER_H
 #define OFF_LISTENER_H
 
@@ -11,7 +11,7 @@ typedef struct off_listener {
 } off_listener;
 
 __attribute__((format(printf, 2, 3))) static inline void off_note(off_listener listener, const char *format, ...) {
-    char line[300];
+    char line[1024];
     va_list values;
     va_start(values, format);
     vsnprintf(line, sizeof line, format, values);

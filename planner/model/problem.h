@@ -72,6 +72,8 @@ typedef struct off_goal {
     bool limit_given;    /* by the user, who then wants the speed that it allows */
     bool open_may_go;    /* otherwise only what the policy demands goes */
     bool may_recompute;  /* where the policy has left it open */
+    /* For a refusal to suggest --host-update: the profile as recorded, or NULL if the user has given that already. */
+    const off_profile *host_could_update;
 } off_goal;
 
 /* The profile must outlive the problem. Free the problem whatever the result. */

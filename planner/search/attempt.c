@@ -72,7 +72,7 @@ static offrt_status lower_least(const off_problem *problem, bool *chosen, off_at
 }
 
 offrt_status off_attempt_first(const off_problem *problem, off_goal *goal, bool *scratch, off_attempt **out,
-                               int64_t *least_bytes, offrt_error *err) {
+                               int64_t *least_bytes, off_verdict *verdict, offrt_error *err) {
     off_choose_by_rule(problem, 0, scratch);
     OFF_TRY(off_attempt_open(problem, scratch, 0, out, err));
     bool open_may_go = goal->open_may_go && goal->limit_bytes < (*out)->variant.problem.plain_peak_bytes;
@@ -80,11 +80,12 @@ offrt_status off_attempt_first(const off_problem *problem, off_goal *goal, bool 
     if (goal->limit_bytes < *least_bytes && goal->may_recompute)
         OFF_TRY(lower_least(problem, scratch, out, least_bytes, err));
     off_search *search = &(*out)->search;
-    if (goal->limit_bytes == OFF_LEAST_LIMIT)
-        goal->limit_bytes = *least_bytes;
     if (goal->limit_bytes < *least_bytes) {
-        off_moves_footprint(&search->leanest, search->problem, search->scheduler.bytes);
-        return off_refuse(&(*out)->variant, &search->leanest, search->scheduler.bytes, *goal, err);
+        off_least least = off_find_least(&(*out)->variant, search, goal->open_may_go);
+        *verdict = off_explain(&least, *goal);
+        if (goal->limit_bytes != OFF_LEAST_LIMIT)
+            return off_refuse(verdict, *goal, err);
+        goal->limit_bytes = *least_bytes;
     }
     search->limit_bytes = goal->limit_bytes;
     goal->open_may_go = open_may_go;

@@ -27,11 +27,27 @@ void off_homes_reset(off_homes *homes) {
     }
 }
 
+unsigned off_tiers_for(const off_problem *problem, int32_t buffer) {
+    unsigned tiers = 0;
+    for (int tier = 0; tier < OFF_TIERS; tier++)
+        if (off_tier_takes(problem->profile, (off_tier)tier, problem->profile->step.buffers[buffer].kind) &&
+            (problem->tier_rules[buffer] == OFF_NO_TIER || problem->tier_rules[buffer] == tier))
+            tiers |= 1U << tier;
+    return tiers;
+}
+
+const char *off_room_remedy(unsigned tiers) {
+    static const char *const remedies[] = {
+        "record again with a --spill-dir on a disk", "raise --host-limit",
+        "record again with more free space in the --spill-dir",
+        "raise --host-limit, or record again with more free space in the --spill-dir"};
+    return remedies[tiers];
+}
+
 static bool fits(const off_homes *homes, int32_t b, off_tier tier) {
     const off_problem *problem = homes->problem;
     const off_buffer *buffer = &problem->profile->step.buffers[b];
-    if (!off_tier_takes(problem->profile, tier, buffer->kind) ||
-        (problem->tier_rules[b] != OFF_NO_TIER && problem->tier_rules[b] != (int)tier))
+    if (!(off_tiers_for(problem, b) & 1U << tier))
         return false;
     int64_t left_bytes = problem->capacity_bytes[tier] - homes->lasting_bytes[tier] - home_bytes(buffer);
     if (homes->ample[tier] || off_curve_peak(&homes->passing[tier]) <= left_bytes)

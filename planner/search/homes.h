@@ -23,4 +23,10 @@ void off_homes_assign(off_homes *homes, int32_t buffer, off_tier tier);
 /* Moves a buffer from the disk to the host tier, if there is room. */
 void off_homes_promote(off_homes *homes, int32_t buffer);
 
+/* The tiers that would take a buffer if they had room: a bit for each. */
+unsigned off_tiers_for(const off_problem *problem, int32_t buffer);
+
+/* How the user makes room in those. */
+const char *off_room_remedy(unsigned tiers);
+
 #endif

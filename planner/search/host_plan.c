@@ -89,7 +89,7 @@ static offrt_status try_share(choice *c, double share, offrt_error *err) {
 }
 
 /* The step shortens as the host takes work off the link, until the host is the slower of the two. */
-static offrt_status try_shares(choice *c, offrt_error *err) {
+static offrt_status try_shares(choice *c, bool refused, offrt_error *err) {
     measure_room(c);
     OFF_TRY(try_share(c, 1, err));
     OFF_TRY(try_share(c, 0.5, err));
@@ -98,6 +98,9 @@ static offrt_status try_shares(choice *c, offrt_error *err) {
         OFF_TRY(try_share(c, middle - 1.0 / parts, err));
         OFF_TRY(try_share(c, middle + 1.0 / parts, err));
     }
+    /* A limit is refused only if no share meets it. Refusals need no search, and are quick. */
+    for (int part = FINEST_PARTS - 1; part > 0 && c->best_share == 0 && refused; part--)
+        OFF_TRY(try_share(c, (double)part / FINEST_PARTS, err));
     return OFFRT_OK;
 }
 
@@ -140,7 +143,7 @@ static offrt_status improve(choice *c, offrt_status status, off_plan *plan, offr
         return OFFRT_OK;
     }
     c->lower_bound_s = status ? INFINITY : plan->lower_bound_s;
-    OFF_TRY(try_shares(c, err));
+    OFF_TRY(try_shares(c, status != OFFRT_OK, err));
     if (c->best_share > 0 && (status || is_better(&c->best, plan, LEAST_GAIN))) {
         adopt_best(c, plan);
         return OFFRT_OK;

@@ -3,6 +3,7 @@
 
 #include "base/size.h"
 #include "planner/model/host_cost.h"
+#include "planner/search/homes.h"
 #include "planner/search/neighbour.h"
 
 #include <math.h>
@@ -91,11 +92,9 @@ offrt_status off_search_least(off_search *search, bool open_may_go, int64_t *lea
         return OFFRT_OK;
     const off_buffer *buffer = &s->problem->profile->step.buffers[homeless];
     return off_fail(err, OFFRT_OVER_LIMIT,
-                    "the policy offloads %s '%.200s', for which no tier has room (host limit %s, free disk space %s); "
-                    "raise --host-limit, free disk space or offload less",
-                    off_buffer_kind_names[buffer->kind], buffer->name,
-                    off_size(s->problem->capacity_bytes[OFF_TIER_HOST]).text,
-                    off_size(s->problem->capacity_bytes[OFF_TIER_DISK]).text);
+                    "the policy offloads %s '%.200s' (%s), for which no tier has room; offload less, or %s",
+                    off_buffer_kind_names[buffer->kind], buffer->name, off_size(buffer->size_bytes).text,
+                    off_room_remedy(off_tiers_for(s->problem, homeless)));
 }
 
 /* Schedules the trial's moves, and keeps them if they are the best so far. */

@@ -45,8 +45,4 @@ void off_search_adopt(off_search *search, const off_search *other);
 /* Varies the best moves, which must exist. */
 void off_search_vary(off_search *search, uint64_t *random);
 
-/* Words the refusal of a limit below the peak of the leanest moves, whose footprints are in `bytes`. */
-offrt_status off_refuse(const off_variant *variant, const off_moves *leanest, const int64_t *bytes, off_goal goal,
-                        offrt_error *err);
-
 #endif

@@ -57,8 +57,9 @@ offrt_status off_solve(off_solver *solver, off_goal goal, offrt_error *err) {
     off_solver *s = solver;
     int64_t least_bytes;
     s->goal = goal;
+    s->verdict = (off_verdict){0};
     off_attempt_close(s->best);
-    OFF_TRY(off_attempt_first(s->problem, &s->goal, s->chosen, &s->best, &least_bytes, err));
+    OFF_TRY(off_attempt_first(s->problem, &s->goal, s->chosen, &s->best, &least_bytes, &s->verdict, err));
     if (!s->goal.open_may_go) {
         off_search_follow(&s->best->search, least_bytes, goal.limit_given);
         return OFFRT_OK;

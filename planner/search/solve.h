@@ -11,7 +11,8 @@ typedef struct off_solver {
     off_listener listener;
     double plain_step_s;
     off_attempt *best;
-    off_goal goal; /* of the latest call */
+    off_goal goal;       /* of the latest call */
+    off_verdict verdict; /* the same, if it asked for the least limit or a lower one */
     /* The linear program's latest solution. */
     float *shares;
     off_bound bound;

@@ -43,6 +43,19 @@ static void mistyped_sizes_are_refused(void **state) {
     }
 }
 
+static void a_size_that_is_rounded_up_reads_back_as_no_less(void **state) {
+    (void)state;
+    assert_string_equal(off_size_up(0).text, "0 B");
+    assert_string_equal(off_size_up(1 << 30).text, "1.00 GiB");
+    assert_string_equal(off_size_up((1 << 30) + 1).text, "1.01 GiB");
+    assert_string_equal(off_size_up((1 << 30) - 1).text, "1.00 GiB");
+    for (int64_t bytes = 1, again; bytes < OFF_MAX_BYTES; bytes += bytes / 997 + 1) {
+        assert_int_equal(off_parse_size(off_size_up(bytes).text, &again, NULL), OFFRT_OK);
+        assert_in_range(again, bytes, bytes + bytes / 100);
+        assert_string_equal(off_size_up(again).text, off_size_up(bytes).text);
+    }
+}
+
 static void a_file_is_replaced_whole_and_leaves_nothing_behind(void **state) {
     (void)state;
     char folder[] = "/tmp/offplan-test-XXXXXX", path[64], text[16] = "";
@@ -83,6 +96,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sizes_are_read_as_people_write_them),
         cmocka_unit_test(mistyped_sizes_are_refused),
+        cmocka_unit_test(a_size_that_is_rounded_up_reads_back_as_no_less),
         cmocka_unit_test(a_file_is_replaced_whole_and_leaves_nothing_behind),
         cmocka_unit_test(a_life_may_wrap_but_uses_stay_within_it),
     };

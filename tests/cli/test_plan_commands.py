@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 
@@ -38,6 +39,20 @@ def test_impossible_limit_keeps_the_old_plan(shell, samples, plan):
     old = (shell.folder / plan).read_bytes()
     shell.run("offplan", "generate", samples / "cpu.db", "--limit", "1MiB", "-o", plan, status=1)
     assert (shell.folder / plan).read_bytes() == old
+
+
+def test_smallest_limit_is_explained_and_works_as_printed(shell, samples):
+    shutil.copy(samples / "varied.db", shell.folder / "a.db")
+    refusal = shell.run("offplan", "generate", "a.db", "--limit", "1MiB", status=1).stderr
+    least = shell.run("offplan", "generate", "a.db", "--limit", "min").stderr
+    why = refusal[refusal.index("\nIt is set by ") :]
+    assert "\nTo lower it, " in why
+    assert why in least
+    sweep = shell.run("offplan", "sweep", "a.db", "--points", "1").stdout
+    printed = re.findall(r"(?:--limit|limit is|one is) ([\d.]+ ?[KMG]iB)", refusal + least + sweep)
+    assert len(printed) == 5
+    for limit in set(printed):
+        shell.run("offplan", "generate", "a.db", "--limit", limit)
 
 
 def test_show_reads_a_plan_from_a_pipe(shell, plan):

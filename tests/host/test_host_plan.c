@@ -112,13 +112,14 @@ static void the_host_makes_a_lower_limit_possible(void **state) {
     off_profile profile = link_bound_profile(SLOW);
     for (int32_t b = 0; b < profile.step.buffer_count; b++)
         profile.step.buffers[b].size_bytes *= profile.step.buffers[b].kind == OFFRT_STATE ? 8 : 1;
-    must_refuse(&profile, (off_planner_options){.limit = "150MiB"}, OFFRT_OVER_LIMIT, false, "150");
+    must_refuse(&profile, (off_planner_options){.limit = "150MiB"}, OFFRT_OVER_LIMIT, false, "add --host-update");
     off_plan plan = must_plan(&profile, allowing("150MiB")), least = must_plan(&profile, allowing("min"));
     off_plan roomy = must_plan(&profile, (off_planner_options){.limit = "100%"});
     assert_int_equal(count_on_host(&plan), BLOCKS);
     assert_true(least.limit_bytes <= 150 * OFF_MIB);
     assert_true(plan.plain_peak_bytes == roomy.plain_peak_bytes && plan.plain_step_s == roomy.plain_step_s);
     must_refuse(&profile, allowing("1MiB"), OFFRT_OVER_LIMIT, false, "1.00 MiB");
+    assert_true(suggested_bytes(&profile, allowing("1MiB")) <= least.limit_bytes + OFF_MIB);
     off_plan_free(&plan);
     off_plan_free(&least);
     off_plan_free(&roomy);

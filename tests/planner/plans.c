@@ -22,6 +22,21 @@ void must_refuse(const off_profile *profile, off_planner_options options, offrt_
     assert_null(plan.step.ticks);
 }
 
+int64_t suggested_bytes(const off_profile *profile, off_planner_options options) {
+    off_plan plan;
+    offrt_error err;
+    char limit[32];
+    assert_int_equal(off_planner_generate(profile, &options, &plan, NULL, &err), OFFRT_OVER_LIMIT);
+    const char *advice = strstr(err.message, "(--limit ");
+    if (!advice || sscanf(advice, "(--limit %31[^,]", limit) != 1)
+        fail_msg("\"%s\" suggests no limit", err.message);
+    options.limit = limit;
+    plan = must_plan(profile, options);
+    int64_t limit_bytes = plan.limit_bytes;
+    off_plan_free(&plan);
+    return limit_bytes;
+}
+
 int64_t bytes_acted_on(const off_plan *plan, off_action_kind action, int buffer_kind) {
     int64_t bytes = 0;
     for (int32_t a = 0; a < plan->first_action[plan->step.tick_count]; a++) {

@@ -14,6 +14,9 @@ off_plan must_plan(const off_profile *profile, off_planner_options options);
 void must_refuse(const off_profile *profile, off_planner_options options, offrt_status status, bool wrong_call,
                  const char *cause);
 
+/* Fails the test unless the limit is refused, and the one that the message suggests has a plan. Returns that one. */
+int64_t suggested_bytes(const off_profile *profile, off_planner_options options);
+
 /* The sizes of the buffers of one kind, summed over the plan's actions of one kind. */
 int64_t bytes_acted_on(const off_plan *plan, off_action_kind action, int buffer_kind);
 

@@ -125,23 +125,9 @@ static void what_the_host_cannot_hold_goes_to_the_disk(void **state) {
     assert_true(scarce.tier_bytes[OFF_TIER_DISK] > 0);
     profile.disk_free_bytes = 0;
     must_refuse(&profile, (off_planner_options){.limit = "65%", .host_limit = "300MiB"}, OFFRT_OVER_LIMIT, false,
-                "with no room in a tier (raise --host-limit");
+                "To lower it, raise --host-limit");
     off_plan_free(&roomy);
     off_plan_free(&scarce);
-    off_profile_free(&profile);
-}
-
-static void a_refusal_gives_the_least_limit_and_its_cause(void **state) {
-    (void)state;
-    off_profile profile = one_hump(OFF_GIB);
-    profile.step.ticks[6].unmanaged_bytes = 5 * OFF_MIB;
-    finish_profile(&profile);
-    static const char *const parts[] = {"(--limit 1078984704,", "Tick 6 (save '')", "5.00 MiB  unmanaged",
-                                        "1.00 GiB  1 buffer in use: activation 'saved'"};
-    for (size_t i = 0; i < OFF_COUNT(parts); i++)
-        must_refuse(&profile, LIMIT("1078984703"), OFFRT_OVER_LIMIT, false, parts[i]);
-    profile.step.setup_bytes = 3 * OFF_GIB;
-    must_refuse(&profile, LIMIT("2GiB"), OFFRT_OVER_LIMIT, false, "to set itself up");
     off_profile_free(&profile);
 }
 
@@ -303,7 +289,6 @@ int main(void) {
         cmocka_unit_test(stores_that_can_wait_give_way_on_a_link_that_is_slow_in_duplex),
         cmocka_unit_test(frozen_weights_are_fetched_but_never_stored),
         cmocka_unit_test(what_the_host_cannot_hold_goes_to_the_disk),
-        cmocka_unit_test(a_refusal_gives_the_least_limit_and_its_cause),
         cmocka_unit_test(spaces_around_any_limit_are_ignored),
         cmocka_unit_test(bad_limits_are_wrong_calls),
         cmocka_unit_test(accumulation_is_stored_once_with_the_largest_sizes),

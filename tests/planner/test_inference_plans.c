@@ -84,12 +84,22 @@ static void a_cast_halves_what_is_fetched_and_is_refused_for_training(void **sta
     off_profile_free(&training);
 }
 
+/* The wide copy of a cast weight raises the smallest limit, which the first round of planning cannot know. */
+static void the_limit_that_is_suggested_allows_for_casts(void **state) {
+    (void)state;
+    off_planner_options cast = {.limit = "1", .settings = (const char *[]){"cast=bfloat16"}, .setting_count = 1};
+    off_profile profile = random_inference_profile(3);
+    assert_true(suggested_bytes(&profile, cast) > suggested_bytes(&profile, (off_planner_options){.limit = "1"}));
+    off_profile_free(&profile);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(loops_are_found_among_single_calls),
         cmocka_unit_test(a_script_that_starts_again_is_one_round_with_the_highest_counts),
         cmocka_unit_test(random_scripts_get_sound_plans_that_never_store),
         cmocka_unit_test(a_cast_halves_what_is_fetched_and_is_refused_for_training),
+        cmocka_unit_test(the_limit_that_is_suggested_allows_for_casts),
     };
     return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
 }

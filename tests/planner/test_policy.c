@@ -81,9 +81,8 @@ static void optimizer_moves_state_and_if_asked_gradients(void **state) {
 static void a_recipe_that_misses_the_limit_is_refused_with_its_peak(void **state) {
     (void)state;
     off_plan least = must_plan(&profile, OPTIONS(.policy = "optimizer", .limit = "min"));
-    char peak[100];
-    snprintf(peak, sizeof peak, "(--limit %lld,", (long long)least.predicted_peak_bytes);
-    must_refuse(&profile, OPTIONS(.policy = "optimizer", .limit = "30%"), OFFRT_OVER_LIMIT, false, peak);
+    assert_in_range(suggested_bytes(&profile, OPTIONS(.policy = "optimizer", .limit = "30%")),
+                    least.predicted_peak_bytes, least.predicted_peak_bytes + OFF_MIB);
     must_refuse(&profile, OPTIONS(.policy = "optimizer", .limit = "30%"), OFFRT_OVER_LIMIT, false,
                 "kept by the policy");
     off_plan_free(&least);

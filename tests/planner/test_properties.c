@@ -63,11 +63,11 @@ static int32_t try_seed(const char *policy) {
         return -1;
     }
     require_sound(&least, &profile);
-    char limit[32], advice[64];
+    char limit[32];
     options.limit = limit;
     snprintf(limit, sizeof limit, "%lld", (long long)least.limit_bytes - 1);
-    snprintf(advice, sizeof advice, "(--limit %lld,", (long long)least.limit_bytes);
-    must_refuse(&profile, options, OFFRT_OVER_LIMIT, false, advice);
+    int64_t excess_bytes = suggested_bytes(&profile, options) - least.limit_bytes;
+    require(excess_bytes >= 0 && excess_bytes <= least.limit_bytes / 100);
     snprintf(limit, sizeof limit, "%lld",
              (long long)least.limit_bytes +
                  (long long)(least.plain_peak_bytes - least.limit_bytes) / 10 * (int)(seed % 12));

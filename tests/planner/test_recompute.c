@@ -76,7 +76,7 @@ static void a_source_that_is_away_comes_back_for_the_recipe(void **state) {
     assert_float_equal(plan.predicted_step_s, 6 + 2 + 4 + 0.5, 1e-5);
     off_plan_free(&plan);
     made.step.buffers[1].recipe.scratch_bytes = OFF_GIB;
-    must_refuse(&made, GRAIN("all", "2GiB"), OFFRT_OVER_LIMIT, false, "Tick 4 (save '') needs, to recompute 'result':");
+    must_refuse(&made, GRAIN("all", "2GiB"), OFFRT_OVER_LIMIT, false, "It is set by recomputing 'result':");
     off_profile_free(&made);
 }
 
