@@ -50,6 +50,7 @@ test-c: all
 	$(call ctest,$(BUILD))
 
 test-python: all
+	@scripts/system-packages browser
 	$(call using,$(BUILD)) $(python) -m pytest -n $(JOBS) -m 'not packaging and not frameworks and not cuda' $(TESTS)
 
 test-cuda: all

@@ -8,6 +8,7 @@ from collections import defaultdict
 from xml.etree import ElementTree
 
 import pytest
+from browser import open_browser
 
 MIB = 1 << 20
 PLAIN, PREDICTED = "plain step (simulated)", "predicted step (simulated)"
@@ -137,6 +138,48 @@ def test_hostile_text_stays_text(shell, hostile):
     shell.run("offplan", "trace", hostile, "<evil>.plan", "-o", "t.json")
     assert "<evil a='\"'>&amp;]]>\\" in read_trace(shell.folder / "t.json")[PREDICTED, "to host"][0]["name"]
     assert "\x1b" not in shell.run("offprof", "report", hostile).stdout
+
+
+RENDERED = """({
+  title: document.title,
+  text: document.body.innerText,
+  tags: [...new Set([...document.querySelectorAll("*")].map(element => element.localName))],
+  overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
+  charts: [...document.querySelectorAll(".plot:not(.ruler) > svg")].map(chart => ({
+    kind: chart.parentElement.classList[1],
+    box: chart.getBoundingClientRect().toJSON(),
+    marks: [...chart.querySelectorAll("path, circle")].map(
+      mark => ({...mark.getBoundingClientRect().toJSON(), fill: getComputedStyle(mark).fill})),
+  })),
+})"""
+
+
+def test_page_renders_in_a_browser(shell, hostile):
+    name = "<img src=x onerror=alert(1)>"
+    shell.run("offplan", "generate", hostile, "--limit", "min", "-o", f"{name}.plan")
+    shell.run("offplan", "report", f"{name}.plan", hostile, "--points", "2", "-o", "page.html")
+    path = shell.folder / "page.html"
+    with open_browser(shell.folder) as browser:
+        browser.load(path)
+        pages = {width: browser.evaluate(RENDERED, width) for width in (1280, 400)}
+    assert browser.complaints == []
+    assert browser.requests == [path.as_uri()]
+    for width, page in pages.items():
+        assert name in page["title"]
+        assert name in page["text"]
+        assert "</title></style><evil a='\"'>&amp;]]>" in page["text"]
+        assert not {"evil", "img", "script"} & set(page["tags"])
+        assert page["overflow"] == 0
+        assert {chart["kind"] for chart in page["charts"]} == {"memory", "lane", "sweep"}
+        for chart in page["charts"]:
+            box, marks = chart["box"], chart["marks"]
+            assert box["width"] > width / 2
+            assert box["height"] == {"memory": 160, "lane": 28, "sweep": 220}[chart["kind"]]
+            assert all(box["left"] - 10 <= mark["left"] <= mark["right"] <= box["right"] + 10 for mark in marks)
+            assert all(mark["fill"] != "rgb(0, 0, 0)" for mark in marks)  # What a colour that is missing gives.
+            if chart["kind"] == "memory":
+                assert any(mark["width"] > box["width"] / 2 and mark["height"] > 20 for mark in marks)
+                assert len({mark["fill"] for mark in marks}) >= 4
 
 
 def test_traces(shell, run):
