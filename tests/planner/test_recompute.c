@@ -76,7 +76,7 @@ static void a_source_that_is_away_comes_back_for_the_recipe(void **state) {
     assert_float_equal(plan.predicted_step_s, 6 + 2 + 4 + 0.5, 1e-5);
     off_plan_free(&plan);
     made.step.buffers[1].recipe.scratch_bytes = OFF_GIB;
-    must_refuse(&made, GRAIN("all", "2GiB"), OFFRT_OVER_LIMIT, false, "Tick 4 (save '') needs, to recompute 'result':");
+    must_refuse(&made, GRAIN("all", "2GiB"), OFFRT_OVER_LIMIT, false, "It is set by recomputing 'result':");
     off_profile_free(&made);
 }
 
@@ -160,7 +160,7 @@ static void a_policy_sees_demands_and_forbids_recipes(void **state) {
     must_refuse(&made, with_body("offplan.recompute(profile.buffers[1])"), OFFRT_INVALID, false,
                 "mine.lua:2: activation 'source' has no recipe");
     must_refuse(&made, with_body("offplan.search({recompute = 0})"), OFFRT_INVALID, false, "must be true or false");
-    must_refuse(&made, with_body("offplan.search({tier = 'disk'})"), OFFRT_INVALID, false, "its only key can be");
+    must_refuse(&made, with_body("offplan.search({tier = 'disk'})"), OFFRT_INVALID, false, "its fields are recompute");
     off_plan_free(&demanded);
     off_plan_free(&forbidden);
     off_profile_free(&made);
