@@ -419,7 +419,8 @@ static offrt_status move_buffers(off_recorder *recorder, const off_traced_tick *
     /* Not before, since a runtime for sleep never ticks. */
     rt->witness.learn = rt->witness.matches ? learn_write : NULL;
     rt->witness.learner = recorder;
-    rt->witness.trusts = recorder->skims;
+    rt->witness.thorough = stage(recorder) == OFF_STAGE_TIMED ||
+                           (stage(recorder) == OFF_STAGE_DISCOVERY && recorder->phase == OFF_PHASE_UPDATE);
     int64_t slack_bytes = off_slack_bytes(rt->device->kind, recorder->room.growth_bytes, recorder->slot_bytes,
                                           (int64_t)recorder->trace.slots.count);
     rt->linger_bytes = off_room_for(&recorder->room, tick, slack_bytes);

@@ -38,7 +38,8 @@ offrt_status off_recorder_suspend(off_recorder *recorder, offrt_error *err) {
     }
     recorder->newborns.count = 0;
     recorder->suspended = true;
-    recorder->rt->has_recorder = recorder->rt->witness.trusts = false;
+    recorder->rt->has_recorder = recorder->rt->witness.thorough = false;
+    recorder->rt->linger_bytes = recorder->rt->trail_bytes = 0;
     recorder->rt->witness.learn = NULL;
     return status;
 }

@@ -144,10 +144,13 @@ static void resize_activation(const model *m, const place *at, off_buffer *buffe
 /* The head comes before the step's size is known, and holds the outputs of the step before, so it never shrinks. */
 static bool apply(model *m, const off_traced_step *reference, bool beyond, off_buffer *const *born,
                   off_profile *profile) {
+    double time_scale = 1;
     for (walk w = begin_walk(reference); advance(&w);) {
         const place *at = place_of(m, &w);
         if (!at)
             return false;
+        if (starts_pass(&w) && w.input_bytes) /* Another model's pass may have the same input at every size. */
+            time_scale = (double)resized(m, at, INPUT, w.input_bytes) / (double)w.input_bytes;
         bool in_head = w.tick < w.first_forward;
         if (in_head && !beyond)
             continue;
@@ -158,8 +161,8 @@ static bool apply(model *m, const off_traced_step *reference, bool beyond, off_b
         tick->input_bytes = starts_pass(&w) ? m->wanted_bytes : resized(m, at, INPUT, tick->input_bytes);
         if (born[t])
             resize_activation(m, at, born[t]);
-        if (!in_head && w.input_bytes && profile->intervals[t].phase <= OFF_PHASE_BACKWARD)
-            profile->intervals[t].compute_s *= (double)m->wanted_bytes / (double)w.input_bytes;
+        if (profile->intervals[t].phase <= OFF_PHASE_BACKWARD)
+            profile->intervals[t].compute_s *= time_scale;
     }
     return true;
 }

@@ -107,6 +107,32 @@ static PyObject *part_twins_in_order(PyObject *module, PyObject *unused) {
     return Py_BuildValue("");
 }
 
+/* Under any dispatch mode PyTorch takes other formulas for some operators, such as the gradient of `prod`, and those
+ * round differently. So its C++ is told that there is no mode while an observer of ours is the only one. */
+#define MODE_IS_ENABLED "_ZN3c104impl21dispatch_mode_enabledEv"
+
+static bool (*mode_is_enabled)(void);
+static int64_t (*mode_count)(void);
+static _Atomic int observer_count;
+
+static bool other_mode_is_enabled(void) {
+    return mode_is_enabled() && !(observer_count && mode_count() == 1);
+}
+
+static PyObject *hide_observers(PyObject *module, PyObject *argument) {
+    (void)module;
+    static bool redirected;
+    long change = PyLong_AsLong(argument);
+    if (PyErr_Occurred())
+        return NULL;
+    if (!redirected && off_torch_function("libc10.so", MODE_IS_ENABLED, (void *)&mode_is_enabled) &&
+        off_torch_function("libc10.so", "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv", (void *)&mode_count))
+        redirected = off_redirect(AUTOGRAD_LIBRARY, MODE_IS_ENABLED, (void (*)(void))other_mode_is_enabled);
+    PyErr_Clear();
+    observer_count += (int)change;
+    return PyBool_FromLong(redirected);
+}
+
 struct off_torch off_torch;
 
 static int (*backward_task)(void);
@@ -148,6 +174,7 @@ long long off_backward_node(void) {
 
 PyMethodDef off_torch_functions[] = {
     {"learn_torch", learn_torch, METH_O, NULL},
+    {"hide_observers", hide_observers, METH_O, NULL},
     {"set_forward_node", set_forward_node, METH_O, NULL},
     {"part_twins_in_order", part_twins_in_order, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

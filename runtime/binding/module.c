@@ -31,10 +31,11 @@ static PyObject *read_plan(PyObject *module, PyObject *path) {
 static PyObject *write_file(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *path, *text;
-    if (!PyArg_ParseTuple(arguments, "ys", &path, &text))
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(arguments, "ys#", &path, &text, &length))
         return NULL;
     offrt_error err;
-    return off_python_result(NULL, off_write_file(path, text, strlen(text), &err), &err);
+    return off_python_result(NULL, off_write_file(path, text, (size_t)length, &err), &err);
 }
 
 static PyObject *format_size(PyObject *module, PyObject *bytes) {

@@ -15,8 +15,11 @@ static offrt_status let_linger(offrt *rt, offrt_buffer *buffer, offrt_error *err
     bool is_stale = !buffer->home_current || (flags & OFFRT_WRITTEN), has_room = rt->linger_bytes > 0;
     bool goes_early = !has_room || buffer->kind == OFFRT_ACTIVATION || buffer->kind == OFFRT_STATE;
     buffer->lingers = !must_leave(buffer, flags) && (has_room || is_stale);
-    if (!buffer->lingers || (rt->trail_bytes && is_stale && goes_early))
+    bool is_checked = rt->witness.thorough && (buffer->kind == OFFRT_PARAMETER || buffer->kind == OFFRT_STATE);
+    if (!buffer->lingers || is_checked || (rt->trail_bytes && is_stale && goes_early))
         OFF_TRY(off_store(rt, buffer, err));
+    if (!rt->trail_bytes)
+        OFF_TRY(off_settle(rt, buffer, err));
     return buffer->lingers ? OFFRT_OK : off_release(rt, buffer, err);
 }
 

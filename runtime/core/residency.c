@@ -164,8 +164,7 @@ offrt_status off_store(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
         if (!(flags & OFFRT_WRITTEN))
             return OFFRT_OK;
         OFF_TRY(off_settle(rt, buffer, err));
-    } else if (rt->witness.learn && (!rt->witness.trusts || buffer->hides_writes) && buffer->home_current &&
-               !(flags & (OFFRT_WRITTEN | OFFRT_PINNED))) {
+    } else if (rt->witness.learn && buffer->home_current && !(flags & (OFFRT_WRITTEN | OFFRT_PINNED))) {
         OFF_TRY(off_compare_with_home(rt, buffer, err));
     }
     return start_store(rt, buffer, flags, err);

@@ -204,7 +204,7 @@ typedef struct off_witness {
     /* If it is set, no home is trusted before it has been compared, and this hears of each one that differs. */
     void (*learn)(void *learner, offrt_buffer *buffer);
     void *learner;
-    bool trusts; /* only the homes of buffers that are known to hide writes are compared */
+    bool thorough; /* parameters and state are stored and compared after each use, even if they stay */
 } off_witness;
 
 #define OFF_STAYS INT64_MIN

@@ -99,8 +99,7 @@ def test_habits_stay_exact(exact, tiers, script, schedule):
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_unplanned_reads_and_writes_stay_exact(exact, tiers, schedule):
-    overtaken = exact(tiers, scripts.unplanned_accesses, schedule, overtaking=1).gpu["overtaken_copies"]
-    assert overtaken > 0 or schedule == "random"  # That one may happen to run every copy early.
+    assert exact(tiers, scripts.unplanned_accesses, schedule, overtaking=1).gpu["overtaken_copies"] > 0
 
 
 def test_a_fetched_block_is_not_reused_under_another_stream(exact, pinned):

@@ -251,3 +251,42 @@ def test_script_sees_its_own_peak(stages):
 
     notes = stages.auto(script).notes
     assert notes["second"] < 300 * MIB <= notes["first"]
+
+
+@pytest.mark.cpu_only
+def test_looking_for_uses_changes_no_formula(stages):
+    class Products(Net):
+        def body(self, x):
+            x = super().body(x)
+            gates = (x.sigmoid() + 0.5)[:, :24]
+            return x * gates.prod(-1, keepdim=True) * gates.cumprod(-1).mean() + torch.linalg.svdvals(x[:8, :8]).sum()
+
+    def script(see):
+        train(see, Products(), steps=4)
+
+    assert stages.auto(script).seen == stages.execute(script).seen
+
+
+def test_gradients_without_updates_get_a_plan(stages):
+    def script(see):
+        model = Net(layers=1)
+        for number in range(72):
+            model.zero_grad()
+            model(batch(number, 16)).backward()
+        see(model.head.weight.grad)
+
+    run = stages.auto(script)
+    assert run.seen == stages.execute(script).seen
+    assert (run.stats["plans_made"], run.stats["steps_off_plan"]) == (1, 0)
+
+
+def test_closing_from_a_signal_handler_while_it_plans(stages):
+    def script(see):
+        runtime, run = offplan.auto(limit="min", spill_dir=stages.folder), subprocess.run
+        with mock.patch.object(subprocess, "run", lambda *args, **kwargs: runtime.close() or run(*args, **kwargs)):
+            train(see, Net(), steps=5)
+        see.notes["steps"] = runtime.stats()["steps"]
+
+    run = stages.execute(script)
+    assert run.seen == stages.execute(lambda see: train(see, Net(), steps=5)).seen
+    assert run.notes["steps"] == 3

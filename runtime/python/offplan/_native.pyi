@@ -241,7 +241,7 @@ class Engine:
 def read_plan(path: bytes, /) -> tuple[str, int, int, int, int]:
     """The device, and in bytes the limit, predicted peak, base and slack."""
 
-def write_file(path: bytes, text: str, /) -> None: ...
+def write_file(path: bytes, text: str | bytes, /) -> None: ...
 def parse_size(text: str, /) -> int: ...
 def format_size(size: int, /) -> str: ...
 def mapped_page(engine: Engine, size: int, /) -> int:
@@ -249,6 +249,9 @@ def mapped_page(engine: Engine, size: int, /) -> int:
 
 def learn_tensors(sample: object, address: int, size: int, /) -> None:
     """Finds where, among its `size` bytes, a plain tensor has the address of its C++ part."""
+
+def hide_observers(change: int, /) -> bool:
+    """Counts those on a stack of dispatch modes, which PyTorch's formulas then ignore. False if they cannot be made to."""
 
 def learn_torch(by_name: dict[str, object], /) -> None: ...
 def intercept(owner: type, name: str, listener: Callable[[Any], None] = ..., /) -> bool:

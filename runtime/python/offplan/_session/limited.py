@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from offplan import _native
@@ -39,6 +40,7 @@ class LimitedSession(Session):
         self.stats_path = stats_path
         self.reports = False  # It ends with a line of figures.
         self.final_stats: dict[str, Any] | None = None
+        self.closings: list[Callable[[], None]] | None = None  # While it is a list, they wait there.
         super().__init__(device_type, budget, claim)
 
     @abstractmethod
@@ -72,6 +74,17 @@ class LimitedSession(Session):
             path = company.path_for(self.stats_path, self.rank)
             _native.write_file(os.fsencode(path), "{\n" + ",\n".join(lines) + "\n}\n")
 
+    @contextmanager
+    def staying_open(self) -> Iterator[None]:
+        """If a signal handler closes it meanwhile, that takes effect at the next tick."""
+        self.closings = closings = []
+        try:
+            yield
+        finally:
+            self.closings = None
+            if closings and self.ticker is not None:
+                self.ticker.deferred.append(self.close)
+
     def close(self) -> None:
         """If the tensors cannot come back, the plan stays in force and the error says why."""
         if Session.current is not self:
@@ -80,6 +93,8 @@ class LimitedSession(Session):
         if ticker is None:
             return self.detach()
         with ticker.lock:
+            if self.closings is not None:
+                return self.closings.append(self.close)
             if ticker.inside or ticker.capturing:  # Say from a signal handler. The tensors are valid meanwhile.
                 return None if self.close in ticker.deferred else ticker.deferred.append(self.close)
             self.finish(ticker)

@@ -101,7 +101,7 @@ class Run(ABC):
             ticker.take_in(parameters, PARAMETER, keep)
 
     def take_in_optimizer(self, optimizer: Optimizer) -> None:
-        self.about_to_train = True
+        self.about_to_train = self.boundaries.has_optimizer = True
         parameters = parameters_of(optimizer)
         self.take_in(parameters, ())
         if self.ticker is not None and self.ticker.attends():
@@ -109,7 +109,7 @@ class Run(ABC):
             self.ticker.watch_saved_tensors()  # The model may be a function that calls no module.
 
     def before_pass(self) -> None:
-        if self.ticker is not None and self.boundaries.before_pass(self.ticker.models):
+        if self.ticker is not None and self.boundaries.before_pass(self.ticker.models, self.ticker.buffers.clock):
             self.operations.close()
             self.end_step(self.ticker)
 
@@ -198,7 +198,7 @@ class Run(ABC):
             writes.watcher.catch_up()
         ticker.device.after_step(ticker.engine)
         ticker.tick(STEP, "")
-        self.steps += 1
+        self.steps, self.boundaries.began = self.steps + 1, ticker.buffers.clock
         self.after_step(ticker)
 
     def detach(self) -> None:

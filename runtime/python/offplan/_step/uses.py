@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from offplan import _torch
+from offplan import _native, _torch
 from offplan._memory.buffers import Buffer
 from offplan._step.ticks import Ticker
 
@@ -14,11 +14,12 @@ class Uses(_torch.Observer):
     def __init__(self, ticker: Ticker, found: Callable[[list[Buffer]], None]) -> None:
         super().__init__()
         self.ticker, self.found, self.watching = ticker, found, True
+        _native.hide_observers(1)
 
     @staticmethod
     def is_possible() -> bool:
         """One call under a dispatch mode would leave a compiled function eager for good."""
-        return not _torch.has_compiled() and _torch.current_dispatch_mode() is None
+        return not _torch.has_compiled() and _torch.current_dispatch_mode() is None and _native.hide_observers(0)
 
     def observe(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if self.watching and self.ticker.attends():
@@ -27,4 +28,6 @@ class Uses(_torch.Observer):
 
     def leave(self) -> None:
         self.watching = False
+        if _torch.current_dispatch_mode() is self:
+            _native.hide_observers(-1)
         super().leave()

@@ -76,9 +76,11 @@ class Company:
         self.most = max(self.most, 1 + sum(self._is_held(fcntl.LOCK_SH, MEETINGS + number) for number in others))
         return self.most
 
-    def describe(self, bucket_bytes: int, gathered_bytes: int) -> tuple[int, int, int, int, int, Callable[[], None]]:
+    def describe(
+        self, bucket_bytes: int, gathered_bytes: int, patience_s: float = PATIENCE_S
+    ) -> tuple[int, int, int, int, int, Callable[[], None]]:
         """This rank, as a profile has it."""
-        return (*self.rank, self.count(), bucket_bytes, gathered_bytes, partial(self.meet, PATIENCE_S))
+        return (*self.rank, self.count(), bucket_bytes, gathered_bytes, partial(self.meet, patience_s))
 
     def meet(self, patience_s: float) -> None:
         """Waits for the others. One may be stuck in a collective that waits for this rank, hence the patience."""

@@ -31,6 +31,10 @@ class Learner(Feature):
             self.stage.allow_room()
 
     def ahead_of_call(self, call: Call) -> None:
+        with self.run.staying_open():
+            self.hand_over(call)
+
+    def hand_over(self, call: Call) -> None:
         trains = call.with_gradients and self.run.about_to_train
         passes, in_backward = self.stage.engine.progress()
         self.awaits_backward &= not in_backward
@@ -80,7 +84,11 @@ class Learner(Feature):
     def after_step(self) -> None:
         self.usual = set(self.leading if len(self.leading) <= MOST_LEADING_CALLS else ())
         was_whole, self.was_whole, self.leading, self.awaits_backward = self.was_whole, True, [], False
-        self.training.after_step(was_whole)
+        had_planned = self.training.has_planned
+        with self.run.staying_open():
+            self.training.after_step(was_whole)
+        if self.training.has_planned and not had_planned:  # The limit is settled only now.
+            self.phases.forget_plans()
 
     def conclude(self) -> None:
         """At the script's end. The statistics describe the plan in force, so that must be the one whose file was kept."""

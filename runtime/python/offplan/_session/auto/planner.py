@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import subprocess
 from dataclasses import dataclass, field
 from typing import Any
@@ -80,8 +81,8 @@ class Planner:
         words += [f"--host-limit={self.options.host_limit}"] if self.options.host_limit else []
         done = run(words, self.options.folder)
         figures: dict[str, Any] = json.loads(done.stdout)
-        lines = done.stderr.splitlines()[:-1]  # The last names the next command.
-        return {**figures, "notes": [line.removeprefix("offplan: ") for line in lines if line.startswith("offplan: ")]}
+        notes = re.findall(r"^offplan: (.*(?:\n .*)*)", done.stderr, re.MULTILINE)
+        return {**figures, "notes": notes[:-1]}  # The last names the next command.
 
     def within_limit(self, profile: str, plan: str, plainly: bool) -> dict[str, Any]:
         """`plainly` leaves out the policy, for calls between the steps that it was written for."""
@@ -97,11 +98,13 @@ class Planner:
             peaked = f"memory has peaked at {_native.format_size(reached)} during the recording, over the limit"
             figures, complaint = self.generate(profile, plan, reached, plainly), complaint or peaked
         # A share is of the training's peak, which is not known before that has been recorded.
-        if complaint is not None and not self.is_least and (self.limit or not plainly):
+        if complaint is not None and figures["limit_bytes"] <= self.limit:
+            say(f"the plan is for a lower limit than it need be, since the planner failed at first: {complaint}")
+        elif complaint is not None and not self.is_least and (self.limit or not plainly):
             if self.options.strict:
                 raise _native.Error(complaint)
             say(f"{complaint}\noffplan: going on with a limit of {_native.format_size(figures['limit_bytes'])}")
-        self.limit = self.limit and figures["limit_bytes"]
+        self.limit = self.limit and max(self.limit, figures["limit_bytes"])
         return figures
 
     def pass_on_notes(self, figures: dict[str, Any]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from offplan._step.uses import Uses
 
 NO_PLAN = -1
 DISCOVERY_STEP = 1
+PHASE_PATIENCE_S = 2  # For the other ranks, which may not have such calls at all.
 COLD_SHARE = 7 / 8  # Of the limit, for the allocator, while libraries are still loading their kernels.
 
 
@@ -185,7 +185,7 @@ class Stage:
         rank = None
         if self.company is not None:
             held = (0, 0) if job is None else (job.replicas.bucket_bytes, job.shards.gathered_bytes)
-            rank = self.company.describe(*held)
+            rank = self.company.describe(*held, company.PATIENCE_S if take.calls is None else PHASE_PATIENCE_S)
         if not self.plan_count:  # Measuring the links takes a block of its own.
             self.ticker.device.release_cache()
         spares_disk = not (options.host_limit or options.flags or options.profile)
@@ -229,11 +229,13 @@ class Stage:
         return Plan(number, Budget(*budget), figures, capacity, visits)
 
     def keep(self, made: str, kept: str | None) -> None:
+        if kept is None:
+            return
         try:
-            if kept is not None:
-                shutil.copyfile(made, company.path_for(kept, self.session.rank))
-        except OSError as error:
-            say(f"cannot write {kept}: {error.strerror}")
+            with open(made, "rb") as file:
+                _native.write_file(os.fsencode(company.path_for(kept, self.session.rank)), file.read())
+        except _native.Error as error:
+            say(str(error))
 
 
 def describe(plan: Plan) -> str:

@@ -183,7 +183,7 @@ class Training:
         if len(self.plans) == MOST_PLANS:
             self.retire(min(self.plans, key=lambda p: p.capacity))
         self.plans.append(plan)
-        self.plan, self.stage.planner.limit = plan, plan.figures["limit_bytes"]
+        self.plan, self.stage.planner.limit = plan, max(self.stage.planner.limit, plan.figures["limit_bytes"])
 
     # ---- Steps ----
 
