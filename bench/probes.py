@@ -469,10 +469,9 @@ def cupti(device):
         model[0].register_forward_hook(lambda *_: events_s["forward"].append(timed(device, burn)))
         model[0].weight.register_hook(lambda _: events_s["backward"].append(timed(device, burn)))
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-        with contextlib.suppress(SystemExit):
-            while True:
-                model(random(device, 256, 256)).mean().backward()
-                optimizer.step()
+        while not os.path.exists(path):  # One more step would end the process.
+            model(random(device, 256, 256)).mean().backward()
+            optimizer.step()
         Session.current.detach()
         with contextlib.closing(sqlite3.connect(path)) as profile:
             (clock,) = profile.execute("SELECT clock FROM profile").fetchone()

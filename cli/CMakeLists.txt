@@ -1,5 +1,7 @@
-add_library(off_cli STATIC call.c child.c drafts.c launch.c message.c paths.c python.c quote.c record.c)
-target_link_libraries(off_cli PUBLIC off_profile PRIVATE off_devices)
+add_library(off_cli STATIC
+  advice.c call.c changes.c child.c drafts.c family.c launch.c message.c paths.c python.c quote.c record.c terminal.c
+  trail.c)
+target_link_libraries(off_cli PUBLIC off_profile PRIVATE off_devices off_planner)
 
 add_executable(offprof offprof.c report.c rollup.c trace_profile.c)
 target_link_libraries(offprof PRIVATE off_cli off_report)

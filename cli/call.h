@@ -12,6 +12,7 @@ typedef enum cli_option_id {
     CLI_OUTPUT,
     CLI_STEPS,
     CLI_CALLS,
+    CLI_RUN_ON,
     CLI_LIMIT,
     CLI_HOST_LIMIT,
     CLI_POLICY,

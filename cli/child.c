@@ -1,15 +1,33 @@
 #include "cli/child.h"
 
 #include "base/array.h"
+#include "base/numbers.h"
+#include "cli/family.h"
+#include "cli/terminal.h"
+#include "cli/trail.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#define POLL_NS 20000000
+/* Less than this within the patience is a log or a progress bar, and no checkpoint. */
+#define QUIET_BYTES (64 * OFF_KIB)
+/* For the processes that outlive the command's first. After a signal they may be saving their work. */
+#define GRACE_S 2
+#define INTERRUPTED_GRACE_S 30
+
+typedef struct watch {
+    cli_child *child;
+    cli_family family;
+    cli_terminal terminal;
+    int trail_fd;
+    int forwarded; /* the last interruption that only the command's first process has had */
+    int64_t quiet_ns,
+        quiet_from_bytes; /* when the present spell of patience began, or 0, and what was written by then */
+} watch;
 
 static void hold_signals(cli_child *child) {
     static const int forwarded[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -29,74 +47,97 @@ static void restore_signals(const cli_child *child) {
     sigprocmask(SIG_SETMASK, &child->old_mask, NULL);
 }
 
-/* What is read from a pipe cannot be put back, so a rehearsal gets none of it. A file is rewound afterwards. */
-static void spare_streams(void) {
-    dup2(STDERR_FILENO, STDOUT_FILENO);
-    if (isatty(STDIN_FILENO) || lseek(STDIN_FILENO, 0, SEEK_CUR) >= 0)
-        return;
-    int nothing = open("/dev/null", O_RDONLY);
-    if (nothing > STDIN_FILENO) {
-        dup2(nothing, STDIN_FILENO);
-        close(nothing);
-    }
+/* Waits a moment. Returns the signal that came, or 0. */
+static int await_signal(cli_child *child, bool *from_keyboard) {
+    siginfo_t info;
+    int number = sigtimedwait(&child->held, &info, &(struct timespec){.tv_nsec = POLL_NS});
+    if (number < 0 || number == SIGCHLD)
+        return 0;
+    *from_keyboard = info.si_code == SI_KERNEL && (number == SIGINT || number == SIGQUIT);
+    if (number != SIGUSR1 && number != SIGUSR2)
+        child->interruption = number;
+    return number;
 }
 
-/* A shell wrapper dies of a signal without passing it on. Its children are ours by then, as we are their reaper. */
-static void signal_orphans(int number) {
-    char path[64], *line = NULL;
-    size_t capacity = 0;
-    snprintf(path, sizeof path, "/proc/self/task/%d/children", (int)getpid());
-    FILE *children = fopen(path, "re");
-    if (!children)
-        return;
-    while (getdelim(&line, &capacity, ' ', children) > 0) {
-        pid_t orphan = (pid_t)strtol(line, NULL, 10);
-        if (orphan > 0)
-            kill(orphan, number);
-    }
-    free(line);
-    fclose(children);
+/* A process that is still busy may be writing a checkpoint, which must not be torn however long it takes. Or it may be
+ * waiting for good, for a request or for a rank that has stopped. */
+static bool has_run_out(watch *w, double patience_s) {
+    int64_t now_ns = off_now_ns();
+    if (w->quiet_ns && off_seconds(now_ns - w->quiet_ns) < patience_s)
+        return false;
+    int64_t written_bytes = cli_family_written_bytes(&w->family), growth_bytes = written_bytes - w->quiet_from_bytes;
+    bool quiet = w->quiet_ns && growth_bytes >= 0 && growth_bytes < QUIET_BYTES;
+    w->quiet_ns = now_ns;
+    w->quiet_from_bytes = written_bytes;
+    return quiet;
 }
 
-static void wait_and_forward(cli_child *child) {
-    int forwarded = 0;
+static bool is_time_to_stop(watch *w) {
+    double patience_s;
+    return cli_trail_asks_to_stop(w->trail_fd, &patience_s) &&
+           (!cli_trail_is_busy(w->trail_fd) || has_run_out(w, patience_s));
+}
+
+/* Returns whether the command's first process has ended by itself. */
+static bool wait_and_forward(watch *w) {
+    cli_child *child = w->child;
     while (waitpid(child->pid, &child->wait_status, WNOHANG) == 0) {
-        siginfo_t info;
-        int number = sigwaitinfo(&child->held, &info);
-        if (number < 0 || number == SIGCHLD)
-            continue;
+        if (is_time_to_stop(w))
+            return false;
+        bool from_keyboard = false;
+        int number = await_signal(child, &from_keyboard);
         /* The terminal sends Ctrl-C to the whole group, and a second one would cut the script's clean-up short. */
-        bool from_keyboard = info.si_code == SI_KERNEL && (number == SIGINT || number == SIGQUIT);
-        if (!from_keyboard)
+        if (number && !from_keyboard) {
             kill(child->pid, number);
-        if (number != SIGUSR1 && number != SIGUSR2) {
-            child->interruption = number;
-            forwarded = from_keyboard ? forwarded : number;
+            w->forwarded = number == child->interruption ? number : w->forwarded;
         }
     }
-    if (forwarded)
-        signal_orphans(forwarded);
+    return true;
 }
 
-cli_exit cli_child_run(cli_child *child, const cli_launch *launch, char *const *script, bool rehearsal) {
+/* Another signal cuts it short. */
+static void wait_for_orphans(watch *w) {
+    if (w->forwarded)
+        cli_family_signal_orphans(&w->family, w->forwarded);
+    int64_t start_ns = off_now_ns();
+    bool said = false, from_keyboard;
+    while (cli_family_is_alive(&w->family) && !await_signal(w->child, &from_keyboard) && !is_time_to_stop(w)) {
+        double waited_s = off_seconds(off_now_ns() - start_ns);
+        if (waited_s < GRACE_S)
+            continue;
+        if (waited_s > (w->child->interruption ? INTERRUPTED_GRACE_S : 0) && !cli_trail_is_busy(w->trail_fd))
+            break;
+        if (!said)
+            cli_say("waiting for the command's last processes; Ctrl-C kills them");
+        said = true;
+    }
+}
+
+static void see_through(watch *w, bool run_on) {
+    if (wait_and_forward(w)) {
+        if (run_on && !w->child->interruption)
+            return;
+        wait_for_orphans(w);
+    }
+    cli_family_kill(&w->family);
+    cli_terminal_restore(&w->terminal);
+}
+
+cli_exit cli_child_run(cli_child *child, const cli_launch *launch, char *const *script, int trail_fd, bool run_on) {
     *child = (cli_child){0};
     hold_signals(child);
-    off_t input_offset = rehearsal ? lseek(STDIN_FILENO, 0, SEEK_CUR) : -1;
-    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    watch w = {.child = child, .trail_fd = trail_fd, .terminal = cli_terminal_save()};
+    cli_family_open(&w.family);
     child->pid = fork();
     if (child->pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGTERM); /* SIGKILL is the one that we cannot pass on. */
         restore_signals(child);
-        if (rehearsal)
-            spare_streams();
         _exit((int)cli_launch_exec(launch, script));
     }
     cli_exit status = child->pid > 0 ? CLI_OK : cli_fail("cannot start %s: %s", *script, strerror(errno));
     if (status == CLI_OK)
-        wait_and_forward(child);
-    prctl(PR_SET_CHILD_SUBREAPER, 0); /* It would outlive an exec. */
-    if (input_offset >= 0)
-        lseek(STDIN_FILENO, input_offset, SEEK_SET);
+        see_through(&w, run_on);
+    cli_family_close(&w.family);
     return status;
 }
 

@@ -9,15 +9,16 @@
 
 typedef struct cli_child {
     pid_t pid;
-    int wait_status;
+    int wait_status;  /* 0 if we ended it */
     int interruption; /* the last signal that asked us to stop, or 0 */
     sigset_t held, old_mask;
     struct sigaction old_child_action;
 } cli_child;
 
-/* Runs the script to its end; see cli_record for `rehearsal`. Signals are held back from here until
- * cli_child_release, which must follow whatever the result. */
-cli_exit cli_child_run(cli_child *child, const cli_launch *launch, char *const *script, bool rehearsal);
+/* Runs the script until it ends or its trail asks us to end it. No process of it is left, unless it was to `run_on` and
+ * has done so undisturbed. Signals are held back from here until cli_child_release, which must follow whatever the
+ * result. */
+cli_exit cli_child_run(cli_child *child, const cli_launch *launch, char *const *script, int trail_fd, bool run_on);
 
 /* If we were interrupted, dies of that signal, so that a calling shell stops too. */
 void cli_child_release(const cli_child *child);

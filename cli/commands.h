@@ -40,10 +40,6 @@ extern const cli_command cli_sweep_command, cli_page_command, cli_trace_command;
     {CLI_STRICT, "--strict", NULL, "going over the limit is an error, not a warning"}
 /* clang-format on */
 
-/* Records the call's script into `path`, and gives the profile. With `rehearsal`, the real run comes next: the script's
- * output goes to standard error, and its input is kept for that run. */
-cli_exit cli_record(const cli_call *call, const char *path, bool rehearsal, off_profile *out);
-
 /* Leaves the default in `count` if the flag was not given. */
 cli_exit cli_parse_count(const char *flag, const char *text, int most, int *count);
 

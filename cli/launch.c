@@ -87,8 +87,8 @@ static cli_exit finish(cli_launch *launch, FILE *json, bool failed) {
     return status;
 }
 
-cli_exit cli_launch_recording(cli_launch *out, const char *output, int steps, int calls, const char *spill_dir,
-                              char *const *script, int trail_fd, int meeting_fd) {
+cli_exit cli_launch_recording(cli_launch *out, const char *output, int steps, int calls, bool run_on,
+                              const char *spill_dir, char *const *script, int trail_fd, int meeting_fd) {
     size_t length;
     FILE *json = begin(out, &length, "record");
     if (!json)
@@ -96,6 +96,8 @@ cli_exit cli_launch_recording(cli_launch *out, const char *output, int steps, in
     fprintf(json, ",\"steps\":%d", steps);
     if (calls)
         fprintf(json, ",\"calls\":%d", calls);
+    if (run_on)
+        fputs(",\"run_on\":true", json);
     put_text(json, "command", cli_quote_all(script).text);
     put_descriptor(json, "trail", trail_fd);
     put_descriptor(json, "meeting", meeting_fd);

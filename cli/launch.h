@@ -11,10 +11,10 @@ typedef struct cli_launch {
     char *settings;    /* OFFPLAN_LAUNCH */
 } cli_launch;
 
-/* Paths may be relative, and `spill_dir` and `stats` NULL. The script's processes append to the file `trail_fd` how far
- * they got: a line of "python", "torch" or "training". Ranks find each other by locks on the file `meeting_fd`. */
-cli_exit cli_launch_recording(cli_launch *out, const char *output, int steps, int calls, const char *spill_dir,
-                              char *const *script, int trail_fd, int meeting_fd);
+/* Paths may be relative, and `spill_dir` and `stats` NULL. The script's processes report to the file `trail_fd`, as
+ * cli/trail.h describes. Ranks find each other by locks on the file `meeting_fd`. */
+cli_exit cli_launch_recording(cli_launch *out, const char *output, int steps, int calls, bool run_on,
+                              const char *spill_dir, char *const *script, int trail_fd, int meeting_fd);
 cli_exit cli_launch_run(cli_launch *out, const char *plan, const char *spill_dir, const char *stats, bool strict);
 /* `calls` is 0 for the default. */
 cli_exit cli_launch_auto(cli_launch *out, const cli_call *call, int calls, int meeting_fd);

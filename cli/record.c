@@ -1,9 +1,12 @@
 #include "base/numbers.h"
 #include "base/size.h"
+#include "cli/advice.h"
+#include "cli/changes.h"
 #include "cli/child.h"
 #include "cli/commands.h"
 #include "cli/drafts.h"
 #include "cli/quote.h"
+#include "cli/trail.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -24,6 +27,8 @@ typedef struct recording {
     cli_path draft;           /* beside the target; the script writes here */
     int steps, calls;         /* calls is 0 unless it was given */
     int trail_fd, meeting_fd; /* see cli_launch_recording */
+    bool run_on;
+    int wait_status; /* the command's */
 } recording;
 
 cli_exit cli_parse_count(const char *flag, const char *text, int most, int *count) {
@@ -48,16 +53,8 @@ static cli_exit choose_paths(recording *r, char *const *script) {
                            (long long)off_now_ns());
 }
 
-static bool reached(const recording *r, const char *stage) {
-    static char trail[65536];
-    ssize_t length = pread(r->trail_fd, trail, sizeof trail, 0);
-    return length > 0 && memmem(trail, (size_t)length, stage, strlen(stage));
-}
-
 static cli_exit explain_absence(const recording *r, const cli_child *child) {
     int status = child->wait_status;
-    if (child->interruption)
-        return cli_fail("no profile: the recording was interrupted");
     if (WIFSIGNALED(status))
         return cli_fail("no profile: the script died of signal %d (%s)%s", WTERMSIG(status),
                         strsignal(WTERMSIG(status)),
@@ -65,14 +62,14 @@ static cli_exit explain_absence(const recording *r, const cli_child *child) {
     if (WEXITSTATUS(status) != 0)
         return cli_fail("no profile: the script failed with exit status %d; see its messages above",
                         WEXITSTATUS(status));
-    if (reached(r, "training"))
+    if (cli_trail_find(r->trail_fd, "training"))
         return cli_fail("no profile: the script ended too early; let it train for at least %d steps (%d untimed, then "
                         "up to %d timed), and see any message above",
                         UNTIMED_STEPS + 1, UNTIMED_STEPS, r->steps);
-    if (reached(r, "torch"))
+    if (cli_trail_find(r->trail_fd, "torch"))
         return cli_fail("no profile: the script never trained or called a model; give a command that does, and "
                         "for inference on the CPU of a machine with a GPU, set CUDA_VISIBLE_DEVICES=");
-    if (reached(r, "python"))
+    if (cli_trail_find(r->trail_fd, "python"))
         return cli_fail("no profile: the script never imported torch; give a command that trains a PyTorch model");
     return cli_fail("no profile: the command started no Python that loaded offplan; a wrapper must keep PYTHONPATH "
                     "(extend it: PYTHONPATH=src:$PYTHONPATH) and must not give Python -I, -E or -S");
@@ -80,12 +77,15 @@ static cli_exit explain_absence(const recording *r, const cli_child *child) {
 
 static cli_exit keep_draft(const recording *r, const cli_child *child, off_profile *out) {
     offrt_error err;
+    if (child->interruption)
+        return cli_fail("no profile: the recording was interrupted%s",
+                        access(r->target.text, F_OK) == 0 ? "; the older one is kept" : "");
     CLI_TRY(cli_drafts_merge(&r->draft));
     if (access(r->draft.text, F_OK) != 0)
         return explain_absence(r, child);
     if (off_profile_read(r->draft.text, out, &err) != OFFRT_OK)
         return cli_fail("no profile: the recording is unusable: %s", err.message);
-    if (out->step.inference && !r->calls && (child->wait_status != 0 || child->interruption)) {
+    if (out->step.inference && !r->calls && child->wait_status != 0) {
         off_profile_free(out); /* It may have been about to train. */
         return explain_absence(r, child);
     }
@@ -95,16 +95,21 @@ static cli_exit keep_draft(const recording *r, const cli_child *child, off_profi
         return CLI_FAILED;
     }
     if (child->wait_status != 0)
-        cli_say("the script did not stop cleanly, but the recording was complete by then");
+        cli_say("the command failed, but the recording was complete by then");
     return CLI_OK;
 }
 
-static cli_exit run_script(const recording *r, const cli_call *call, bool rehearsal, off_profile *out) {
+static cli_exit run_script(recording *r, const cli_call *call, off_profile *out) {
     cli_launch launch;
-    CLI_TRY(cli_launch_recording(&launch, r->draft.text, r->steps, r->calls, call->options[CLI_SPILL_DIR], call->script,
-                                 r->trail_fd, r->meeting_fd));
+    CLI_TRY(cli_launch_recording(&launch, r->draft.text, r->steps, r->calls, r->run_on, call->options[CLI_SPILL_DIR],
+                                 call->script, r->trail_fd, r->meeting_fd));
+    cli_snapshot before;
+    cli_snapshot_take(&before, call->script);
     cli_child child;
-    cli_exit status = cli_child_run(&child, &launch, call->script, rehearsal);
+    cli_exit status = cli_child_run(&child, &launch, call->script, r->trail_fd, r->run_on);
+    r->wait_status = child.wait_status;
+    cli_say_changes(&before, call->script, r->draft.text);
+    cli_snapshot_free(&before);
     if (status == CLI_OK)
         status = keep_draft(r, &child, out);
     cli_drafts_remove(&r->draft);
@@ -136,34 +141,45 @@ static void summarise(const off_profile *profile) {
         summarise_ranks(profile);
 }
 
-cli_exit cli_record(const cli_call *call, const char *path, bool rehearsal, off_profile *out) {
-    recording r = {.path = path, .steps = DEFAULT_STEPS};
-    CLI_TRY(cli_parse_count("--steps", call->options[CLI_STEPS], MAX_STEPS, &r.steps));
-    CLI_TRY(cli_parse_count("--calls", call->options[CLI_CALLS], OFF_MAX_CALLS, &r.calls));
+static cli_exit make_recording(recording *r, const cli_call *call, off_profile *out) {
+    r->steps = DEFAULT_STEPS;
+    CLI_TRY(cli_parse_count("--steps", call->options[CLI_STEPS], MAX_STEPS, &r->steps));
+    CLI_TRY(cli_parse_count("--calls", call->options[CLI_CALLS], OFF_MAX_CALLS, &r->calls));
     CLI_TRY(cli_check_script(call->script));
     CLI_TRY(cli_check_spill_dir(call->options[CLI_SPILL_DIR]));
-    CLI_TRY(choose_paths(&r, call->script));
-    r.trail_fd = memfd_create("offprof", MFD_CLOEXEC);
-    if (r.trail_fd < 0)
+    CLI_TRY(choose_paths(r, call->script));
+    r->trail_fd = memfd_create("offprof", MFD_CLOEXEC);
+    if (r->trail_fd < 0)
         return cli_fail("cannot start %s: %s", *call->script, strerror(errno));
-    r.meeting_fd = memfd_create("offprof-meeting", MFD_CLOEXEC);
-    cli_exit status = r.meeting_fd < 0 ? cli_fail("cannot start %s: %s", *call->script, strerror(errno))
-                                       : run_script(&r, call, rehearsal, out);
-    close(r.trail_fd);
-    if (r.meeting_fd >= 0)
-        close(r.meeting_fd);
+    r->meeting_fd = memfd_create("offprof-meeting", MFD_CLOEXEC);
+    cli_exit status =
+        r->meeting_fd < 0 ? cli_fail("cannot start %s: %s", *call->script, strerror(errno)) : run_script(r, call, out);
+    close(r->trail_fd);
+    if (r->meeting_fd >= 0)
+        close(r->meeting_fd);
     if (status == CLI_OK)
         summarise(out);
     return status;
 }
 
+static void advise(const char *path, const off_profile *profile) {
+    offrt_error err;
+    const char *limit = cli_advise_limit(profile, &err);
+    if (limit)
+        cli_say("wrote %s; next: offplan generate %s --limit %s", path, cli_quote(path).text, limit);
+    else
+        cli_say("wrote %s, but no plan can be made of it: %s", path, err.message);
+}
+
 static cli_exit record(const cli_call *call) {
-    const char *path = call->options[CLI_OUTPUT] ? call->options[CLI_OUTPUT] : "train.db";
+    recording r = {.path = call->options[CLI_OUTPUT] ? call->options[CLI_OUTPUT] : "train.db",
+                   .run_on = call->options[CLI_RUN_ON] != NULL};
     off_profile profile;
-    CLI_TRY(cli_record(call, path, false, &profile));
-    const char *limit = profile.step.inference ? "min" : "50%";
+    CLI_TRY(make_recording(&r, call, &profile));
+    advise(r.path, &profile);
     off_profile_free(&profile);
-    cli_say("wrote %s; next: offplan generate %s --limit %s", path, cli_quote(path).text, limit);
+    if (r.run_on && r.wait_status != 0) /* As a shell reports it. */
+        exit(WIFEXITED(r.wait_status) ? WEXITSTATUS(r.wait_status) : 128 + WTERMSIG(r.wait_status));
     return CLI_OK;
 }
 
@@ -171,12 +187,14 @@ const cli_command cli_record_command = {
     .name = "record",
     .summary = "Record the first steps of a training script, then stop it",
     .details =
-        "The steps really run, side effects included. A script with no backward pass runs to its end, and gives\n"
-        "a profile of inference.\n",
+        "The steps really run, side effects included. The whole command is then killed between two steps, so no\n"
+        "`finally` block or exit handler runs. A script with no backward pass runs to its end, and gives a profile of\n"
+        "inference.\n",
     .takes_script = true,
     .options = {{CLI_OUTPUT, "-o", "FILE.db", "where the profile goes; default: train.db"},
                 {CLI_STEPS, "--steps", "N", "steps to time, after one of warm-up and one of discovery; default: 3"},
                 CLI_CALLS_OPTION,
+                {CLI_RUN_ON, "--run-on", NULL, "let the command run on to its end, and exit with its status"},
                 CLI_SPILL_OPTION},
     .run = record,
 };

@@ -15,20 +15,25 @@ ROOT = Path(__file__).resolve().parents[2]
 
 LAUNCH = """
 import sys
+from offplan._session.launcher import Launcher
 def start(settings, claim):
     torch = sys.modules["torch"]
     assert torch.complete
-    torch.settings, torch.claim = settings, claim
+    torch.settings, torch.claim, torch.launcher = settings, claim, Launcher(settings.pop("trail", None))
 """
 
 TORCH = """
 import os, shutil
 settings = None
+def record():
+    claim()
+    shutil.copy(os.environ["SAMPLE_PROFILE"], settings["output"])
+    launcher.note_recording()
 def train(steps=100):
     claim()
     if settings["mode"] == "record" and steps >= settings["steps"] + 2:
-        shutil.copy(os.environ["SAMPLE_PROFILE"], settings["output"])
-        raise SystemExit(0)
+        record()
+        launcher.rest(60)
 complete = True
 """
 
@@ -95,6 +100,7 @@ def package(build, tmp_path_factory):
     (package / "__init__.py").write_text("")
     (package / "_session").mkdir()
     (package / "_session/launch.py").write_text(LAUNCH)
+    shutil.copy(build / "python/offplan/_session/launcher.py", package / "_session")
     return package
 
 

@@ -1,6 +1,8 @@
 import os
 import pty
+import select
 import signal
+import termios
 
 import pytest
 
@@ -14,7 +16,7 @@ def test_success(shell, samples):
     result = shell.run(*RECORD, "python", "train.py")
     assert shell.files() == before | {"train.db"}
     assert (shell.folder / "train.db").read_bytes() == (samples / "cpu.db").read_bytes()
-    for part in ("cpu (Sample device)", "invented times", "447 MiB", "next: offplan generate train.db"):
+    for part in ("cpu (Sample device)", "invented times", "447 MiB", "next: offplan generate train.db --limit 50%"):
         assert part in result.stderr
 
 
@@ -52,8 +54,12 @@ def test_wrapper_that_drops_the_search_path_is_named(shell):
     assert "a wrapper must keep PYTHONPATH" in result.stderr
 
 
-def test_failure_after_the_recording_keeps_it(shell):
-    assert "did not stop cleanly" in shell.run(*RECORD, "sh", "-c", "python train.py; exit 3").stderr
+@pytest.mark.parametrize(("options", "status"), [((), 0), (("--run-on",), 3)])
+def test_failure_after_the_recording_keeps_it(shell, options, status):
+    script = "python -c 'import torch; torch.record()'; exit 3"
+    assert (
+        "the command failed" in shell.run("offprof", "record", *options, "--", "sh", "-c", script, status=status).stderr
+    )
     assert "train.db" in shell.files()
 
 
@@ -95,19 +101,42 @@ def test_signal_stops_the_script_too(shell, number, wrapper):
     assert shell.files() == before
 
 
-def test_ctrl_c_reaches_the_script_through_the_terminal(shell):
+@pytest.fixture
+def terminal():
+    """Gives the keyboard, the terminal, and the options that start a command in its foreground."""
     keyboard, terminal = pty.openpty()
 
-    def attach_terminal():
+    def attach():
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         os.close(os.open(os.ttyname(terminal), os.O_RDWR))
 
-    process = shell.start(*RECORD, "python", "-c", SLEEPER, start_new_session=True, preexec_fn=attach_terminal)
+    yield keyboard, terminal, {"start_new_session": True, "preexec_fn": attach}
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def test_ctrl_c_reaches_the_script_once_and_keeps_the_older_profile(shell, terminal):
+    keyboard, _, options = terminal
+    old = shell.write("train.db", "an older profile")
+    shell.write("train.py", f"try: {SLEEPER}\nfinally: torch.record(); time.sleep(0.2); open('saved', 'w')")
+    process = shell.start(*RECORD, "sh", "-c", "python train.py; :", **options)
     assert process.stdout.readline() == "ready\n"
     os.write(keyboard, b"\x03")
     _, stderr = process.communicate(timeout=60)
-    os.close(keyboard)
-    os.close(terminal)
     assert process.returncode == -signal.SIGINT
     assert stderr.splitlines().count("KeyboardInterrupt") == 1
-    assert "the recording was interrupted" in stderr
+    assert "the recording was interrupted; the older one is kept" in stderr
+    assert "the script created saved" in stderr
+    assert old.read_text() == "an older profile"
+
+
+def test_the_terminal_is_put_back(shell, terminal):
+    keyboard, terminal, options = terminal
+    before = termios.tcgetattr(terminal)
+    code = "import torch, tty; tty.setraw(1); print('\\033[?25l'); torch.train()"
+    shell.run(*RECORD, "python", "-c", code, stdout=terminal, env={"TERM": "xterm"}, **options)
+    assert termios.tcgetattr(terminal) == before
+    shown = b""
+    while not shown.endswith(b"\033[?25h"):
+        assert select.select([keyboard], [], [], 10)[0], shown
+        shown += os.read(keyboard, 100)

@@ -27,7 +27,7 @@ import torch
 import torch._dynamo  # Optimizers import it, which takes a second each time.
 from mock_gpu import DEVICE, placed  # noqa: F401 (for the tests)
 from offplan import _native
-from offplan._session import launch
+from offplan._session import launch, launcher
 from offplan._step import ticks
 from offplan._torch import operators
 
@@ -102,6 +102,19 @@ def _child(script, settings, gpu, result, messages):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     outcome = Outcome()
+
+    def report(run_exit_handlers):
+        outcome.peak = status_bytes("VmHWM")
+        run_exit_handlers()
+        if mock_gpu.PRESENT:
+            outcome.gpu, outcome.violations = mock_gpu.stats(), mock_gpu.violations()
+            outcome.peak = outcome.gpu["peak_device_bytes"]
+        sys.stderr.flush()
+        pickle.dump(outcome, result)
+        result.flush()
+        os._exit(0)
+
+    launcher.die = lambda: report(lambda: None)  # A recording that has no launcher kills itself.
     try:
         if settings is not None:
             launch.start(settings, lambda _: None)
@@ -111,14 +124,7 @@ def _child(script, settings, gpu, result, messages):
     except BaseException as error:
         outcome.error = traceback.format_exc()
         sys.last_value = error  # As Python does before it exits.
-    outcome.peak = status_bytes("VmHWM")
-    atexit._run_exitfuncs()
-    if mock_gpu.PRESENT:
-        outcome.gpu, outcome.violations = mock_gpu.stats(), mock_gpu.violations()
-        outcome.peak = outcome.gpu["peak_device_bytes"]
-    sys.stderr.flush()
-    pickle.dump(outcome, result)
-    result.flush()
+    report(atexit._run_exitfuncs)
 
 
 def execute(script, settings=None, fails=False, gpu=None, violates=False):

@@ -178,7 +178,7 @@ def test_weights_that_the_first_thread_is_still_loading_lose_no_write(stages):
         while not weights:
             time.sleep(0.01)
         try:
-            train(lambda *_: None, Net(1))
+            train(lambda *_: None, Net(1), steps=4)
         finally:
             busy = False
             thread.join()

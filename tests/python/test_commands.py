@@ -42,11 +42,13 @@ def test_record_generate_and_run(stages):
     plain = run(*script, status=3)
 
     recording = run("offprof", "record", "--steps", "1", "--", *script)
-    assert recording.stdout.splitlines() == [*plain.stdout.splitlines()[:2], "cleaned up"]
+    assert recording.stdout.splitlines() == plain.stdout.splitlines()[:3]
     assert "step 3 of 3 (timed)" in recording.stderr
     assert "monotonic clock" in recording.stderr
     assert "blocks.* (3 Block)" in run("offprof", "report", "train.db").stdout
 
+    run("offplan", "generate", "train.db", "--limit", "50%", status=1)  # Most of so small a job is PyTorch itself.
+    run(*recording.stderr.rpartition("next: ")[2].split())
     run("offplan", "generate", "train.db", "--limit", "min", *TRANSFERS_ONLY)
     run("offplan", "check", "train.plan", "train.db")
     planned = run("offplan", "run", "train.plan", "--stats", "stats.json", "--strict", "--", *script, status=3)

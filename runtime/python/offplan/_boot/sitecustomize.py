@@ -29,7 +29,7 @@ class Launch:
     def __init__(self, request: str) -> None:
         self.request, self.settings = json.loads(request), json.loads(request)
         self.claimant = self.settings.pop("claimant", None)  # The local rank of a parent that trains.
-        self.trail = self.settings.pop("trail", None)
+        self.trail = self.settings.get("trail")
         if "command" in self.settings:  # It is only ever shown, so it must be proper text. Paths keep their bytes.
             self.settings["command"] = os.fsencode(self.settings["command"]).decode("utf-8", "replace")
         self.searching = False

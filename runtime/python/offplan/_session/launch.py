@@ -16,6 +16,7 @@ from offplan import _native
 from offplan._session.auto import planner
 from offplan._session.auto.planner import Options
 from offplan._session.auto.session import AutoSession
+from offplan._session.launcher import Launcher
 from offplan._session.limited import LimitedSession
 from offplan._session.planned import PlannedSession
 from offplan._session.recording import RecordingSession
@@ -28,10 +29,14 @@ def options_in(settings: dict[str, Any]) -> Options:
 def start(settings: dict[str, Any], claim: Callable[[bool], None]) -> None:
     """Runs right after the script's `import torch`."""
     if settings["mode"] == "record":
+        launcher = Launcher(settings.get("trail"))
+        if launcher.has_recording():  # This is a later part of a command that runs on.
+            return
         session = RecordingSession(
             settings["output"], settings["steps"], settings["spill_dir"], settings["command"], claim
         )
         session.most_calls, session.meeting = settings.get("calls"), settings.get("meeting")
+        session.launcher, session.runs_on = launcher, settings.get("run_on", False)
     elif settings["mode"] == "auto":
         AutoSession(options_in(settings), claim).reports = True
     else:

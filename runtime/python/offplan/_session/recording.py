@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import signal
 import sys
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NoReturn
 
 import torch
 
@@ -21,7 +17,10 @@ from offplan._features.parallel.company import Company, local_count
 from offplan._features.recompute.trials import TrialTape
 from offplan._memory import devices
 from offplan._memory.devices import Device
+from offplan._session.launcher import Launcher
+from offplan._session.onward import run_on
 from offplan._session.session import Session
+from offplan._session.stopping import Stop
 from offplan._step.ticks import Ticker
 from offplan._step.uses import Uses
 from offplan._torch import ranks
@@ -31,7 +30,7 @@ UNTIMED_STEPS = ("warming up", "finding what each operation uses")
 CALLS_BEFORE_HINT = 32
 # How long a rank waits for the others on its node, besides the time of a step.
 PATIENCE_S = 30
-# How long the rest of a script or a job gets to end, once one thread or rank has.
+# How long the rest of a job gets to end once one rank has, and a server to make another call.
 GRACE_S = 5
 
 
@@ -45,27 +44,14 @@ def say_for_node(message: str) -> None:
         say(message)
 
 
-def stop_script() -> NoReturn:
-    """On any thread but the main one the exception ends only that, and a server would wait for it for ever."""
-
-    def stop_process() -> None:
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    if threading.current_thread() is not threading.main_thread():
-        timer = threading.Timer(GRACE_S, stop_process)
-        timer.daemon = True
-        timer.start()
-    raise SystemExit(0)
-
-
 class RecordingSession(Session):
     calls: CallRecorder  # Like the survey, it comes with the ticker.
     survey: Survey
     most_calls: int | None = None  # The user has said that this is inference, and when to stop it.
     meeting: str | None = None  # The file by which the launcher's ranks know of each other.
+    launcher = Launcher(None)
+    runs_on = False  # The script is not to be stopped.
+    stop: Stop | None = None
 
     def __init__(
         self, output: str, steps: int, spill_dir: str | None, command: str, claim: Callable[[bool], None]
@@ -103,8 +89,8 @@ class RecordingSession(Session):
         return f"the recording began on {self.device_type}, but the model is on {found}; use the CPU or one CUDA GPU"
 
     def after_step(self, ticker: Ticker) -> None:
-        if self.written:  # The script caught the first request to stop.
-            stop_script()
+        if self.written:
+            return
         now = time.monotonic()
         self.step_began, self.step_s = now, now - self.step_began
         purpose = UNTIMED_STEPS[self.steps - 1] if self.steps <= len(UNTIMED_STEPS) else "timed"
@@ -116,15 +102,35 @@ class RecordingSession(Session):
             self.discovery = Uses(ticker, ticker.engine.touch).__enter__()
         if self.steps == self.total_steps:
             self.write(ticker)
-            stop_script()
+            self.go_on(ticker)
 
     def counted(self, calls: int) -> None:
         if self.most_calls is None and calls == CALLS_BEFORE_HINT:
             say(f"{calls} calls and no backward pass; if the script does not train, `--calls N` stops it sooner")
-        if self.most_calls is not None and calls >= self.most_calls:
-            if not self.written:
-                self.write_calls()
-            stop_script()
+        if self.most_calls is not None and calls >= self.most_calls and not self.written:
+            self.write_calls()
+            self.go_on(self.calls.ticker)
+            if self.stop is not None:  # A server may never make another call.
+                self.launcher.ask_to_stop(GRACE_S if self.company is None else self.stop.patience_s)
+
+    def go_on(self, ticker: Ticker) -> None:
+        fate = "runs on to its end" if self.runs_on else "will be stopped before its next step or call"
+        say_for_node(f"the recording is complete; the script {fate}")
+        if self.runs_on:
+            self.features.remove(self.calls, self.survey)
+            try:
+                with ticker.lock:
+                    run_on(self, ticker, self.output)
+            except (_native.Error, OSError) as error:
+                say(f"it has no plan, so tensors move only as they are needed, which is slow: {error}")
+
+    def conclude(self, ticker: Ticker) -> None:
+        """Nothing that the command does from here on replaces the profile."""
+        self.launcher.note_recording()
+        if not self.runs_on:
+            ranks_here = 1 if self.company is None else self.company.count()
+            self.stop = Stop(self, ticker, self.launcher, ranks_here, PATIENCE_S + self.step_s)
+            self.features.add(self.stop)
 
     def write_calls(self) -> None:
         """An evaluation that follows the training, in a process of its own, must not replace its profile."""
@@ -147,6 +153,8 @@ class RecordingSession(Session):
         rank = None if self.company is None else self.describe_rank(self.company)
         with ticker.lock:
             ticker.engine.write_profile(os.fsencode(self.output), description, candidates, rank)
+        if self.steps or self.most_calls:  # Any other inference may be followed by training, in another process.
+            self.conclude(ticker)
         if self.company is not None:  # A launcher kills the other ranks if one ends badly, as gloo's may.
             self.company.meet(PATIENCE_S)
 
@@ -156,6 +164,11 @@ class RecordingSession(Session):
             say("another rank of this node did not finish recording in time, so the links are measured without it")
         held = (0, 0) if self.job is None else (self.job.replicas.bucket_bytes, self.job.shards.gathered_bytes)
         return (*company.rank, company.count(), *held, partial(company.meet, PATIENCE_S))
+
+    def at_exit(self) -> None:
+        super().at_exit()
+        if self.stop is not None:
+            self.stop.at_exit()
 
     def finish(self, ticker: Ticker) -> None:
         self.stop_discovery()
@@ -170,6 +183,8 @@ class RecordingSession(Session):
             self.write_calls()
         elif self.steps <= len(UNTIMED_STEPS):
             say(f"the script ended after {self.steps} steps, and a recording needs {len(UNTIMED_STEPS) + 1} or more")
+        elif isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            say_for_node(f"the script was interrupted after {self.steps} of {self.total_steps} steps")
         elif self.ends_alone():
             say(f"{ended}, without the other ranks; unless it failed, record fewer with `--steps`")
         else:

@@ -25,6 +25,11 @@ def has_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+def add_to_job_counter(name: str, amount: int) -> int:
+    """Returns the sum over all ranks. It is in the process group's store, and so is no collective."""
+    return int(torch.distributed.distributed_c10d._get_default_store().add(f"offplan/{name}", amount))
+
+
 def current() -> Rank | None:
     """None in a job of one process."""
     if has_process_group():
