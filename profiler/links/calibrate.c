@@ -224,7 +224,8 @@ static offrt_status measure_tiers(bench *on, int tier_count, off_link links[OFF_
     }
     OFF_TRY(on->device->ops->synchronize(on->device, err));
     OFF_TRY(measure_tier(on, OFF_TIER_HOST, &links[OFF_TIER_HOST], err));
-    offrt_status status = tier_count > OFF_TIER_DISK ? measure_tier(on, OFF_TIER_DISK, &links[OFF_TIER_DISK], err) : OFFRT_OK;
+    offrt_status status =
+        tier_count > OFF_TIER_DISK ? measure_tier(on, OFF_TIER_DISK, &links[OFF_TIER_DISK], err) : OFFRT_OK;
     return status == OFFRT_IO || status == OFFRT_NO_MEMORY ? OFFRT_OK : status;
 }
 
@@ -233,8 +234,8 @@ offrt_status off_calibrate(off_device *device, int64_t volume_bytes, int64_t blo
     return off_calibrate_with((off_company){0}, device, OFF_TIERS, volume_bytes, block_bytes, links, err);
 }
 
-offrt_status off_calibrate_with(off_company company, off_device *device, int tier_count, int64_t volume_bytes, int64_t block_bytes,
-                                off_link links[OFF_TIERS], offrt_error *err) {
+offrt_status off_calibrate_with(off_company company, off_device *device, int tier_count, int64_t volume_bytes,
+                                int64_t block_bytes, off_link links[OFF_TIERS], offrt_error *err) {
     memset(links, 0, OFF_TIERS * sizeof *links);
     bench on = {.device = device,
                 .company = company,

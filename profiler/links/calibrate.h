@@ -19,7 +19,7 @@ typedef struct off_company {
 
 /* The same, starting each pass together with the others, so that the figures are this process's share. Under a GPU
  * it measures only the first `tier_count` tiers. */
-offrt_status off_calibrate_with(off_company company, off_device *device, int tier_count, int64_t volume_bytes, int64_t block_bytes,
-                                off_link links[OFF_TIERS], offrt_error *err);
+offrt_status off_calibrate_with(off_company company, off_device *device, int tier_count, int64_t volume_bytes,
+                                int64_t block_bytes, off_link links[OFF_TIERS], offrt_error *err);
 
 #endif

@@ -45,14 +45,15 @@ offrt_status off_recorder_resume(off_recorder *recorder, bool script_profiles, o
 /* False if the steps on record have no such pass. */
 bool off_recorder_can_resume(const off_recorder *recorder);
 
-/* Between two calls of a script that has not trained. Otherwise the step under way is dropped from its first call on. */
+/* Between two calls of a script that has not trained. Otherwise the step under way is dropped from its first call on.
+ */
 offrt_status off_recorder_suspend(off_recorder *recorder, offrt_error *err);
 
 /* Lets idle buffers stay on the device as far as this limit allows. With 0, as at first, none does. */
 void off_recorder_set_room(off_recorder *recorder, int64_t limit_bytes);
 
-/* The script is known to train, and is to lose little time: a GPU's warm-up is not timed. Events then tell less well how
- * an interval with a wait divides. */
+/* The script is known to train, and is to lose little time: a GPU's warm-up is not timed. Events then tell less well
+ * how an interval with a wait divides. */
 void off_recorder_hurry(off_recorder *recorder);
 
 typedef struct off_recorded {

@@ -6,7 +6,8 @@
 #include "profiler/recorder/recorder.h"
 
 #define OFF_NO_MATCH (-1)
-/* Of a step's passes, the later ones are only logged. Their times, uses and recipes are taken from the last of these. */
+/* Of a step's passes, the later ones are only logged. Their times, uses and recipes are taken from the last of these.
+ */
 #define OFF_STUDIED_PASSES 3
 
 typedef struct off_traced_tick {

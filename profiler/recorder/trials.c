@@ -31,8 +31,8 @@ static bool fits(const context *c, const off_trial *trial) {
         return false;
     const off_buffer *buffer = &c->step->buffers[c->buffer_ids[trial->slot]];
     int32_t first = c->matches[trial->first], born = c->matches[trial->born], due = c->matches[trial->due];
-    bool fit = !off_has_recipe(buffer) &&
-        first != OFF_NO_MATCH && first < born && born == buffer->born && born < due && follows_a_gap(buffer, due);
+    bool fit = !off_has_recipe(buffer) && first != OFF_NO_MATCH && first < born && born == buffer->born && born < due &&
+               follows_a_gap(buffer, due);
     for (size_t s = 0; fit && s < trial->source_count; s++) {
         int32_t slot = c->trace->source_slots.items[trial->first_source + s];
         int32_t source = slot < 0 ? -1 : c->buffer_ids[slot];

@@ -7,7 +7,7 @@
 typedef struct engine {
     PyObject ob_base;
     offrt *rt;
-    off_recorder *recorder;               /* the one at work, or NULL */
+    off_recorder *recorder;              /* the one at work, or NULL */
     OFF_ARRAY(off_recorder *) recorders; /* by number; NULL once closed */
     off_findings findings;
     off_sweeper *sweeper;

@@ -149,7 +149,8 @@ PyObject *off_engine_planned_names(engine *self, PyObject *arguments) {
     bool ready = PyArg_ParseTuple(arguments, "i|p", &wanted, &only_used) && off_engine_is_open(self);
     PyObject *names = ready ? PyList_New(0) : NULL;
     for (int32_t b = 0; names && b < self->rt->plan.step.buffer_count; b++)
-        if ((int)self->rt->plan.step.buffers[b].kind == wanted && (!only_used || self->rt->plan.step.buffers[b].use_count))
+        if ((int)self->rt->plan.step.buffers[b].kind == wanted &&
+            (!only_used || self->rt->plan.step.buffers[b].use_count))
             names = off_python_appended(names, PyUnicode_FromString(self->rt->plan.step.buffers[b].name));
     return names;
 }

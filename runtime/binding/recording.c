@@ -33,7 +33,8 @@ PyObject *off_engine_open_recorder(engine *self, PyObject *unused) {
 
 PyObject *off_engine_resume_recorder(engine *self, PyObject *arguments) {
     int number, script_profiles;
-    off_recorder *next = PyArg_ParseTuple(arguments, "ip", &number, &script_profiles) ? recorder_at(self, number) : NULL;
+    off_recorder *next =
+        PyArg_ParseTuple(arguments, "ip", &number, &script_profiles) ? recorder_at(self, number) : NULL;
     if (!next)
         return NULL;
     offrt_error err;

@@ -130,7 +130,7 @@ typedef struct off_schedule {
     bool behind;       /* buffers have been shed that the plan has on the device; inference fetches them ahead */
     int32_t next;      /* the tick that is expected next */
     int32_t iteration; /* of the repeated ticks */
-    double scale; /* how much larger than recorded this pass is; at least 1 */
+    double scale;      /* how much larger than recorded this pass is; at least 1 */
     off_shortfall shortfall;
     off_place place;
     int64_t timed_steps, timed_ns;

@@ -1,4 +1,5 @@
-/* Keeps the runtime's plans, and puts one in force. All that can fail comes first, and leaves the earlier one as it was.
+/* Keeps the runtime's plans, and puts one in force. All that can fail comes first, and leaves the earlier one as it
+ * was.
  */
 #include "runtime/core/runtime.h"
 

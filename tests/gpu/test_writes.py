@@ -1,5 +1,6 @@
 """No write is lost on a GPU, whichever kernel makes it."""
 
+import itertools
 import shutil
 from pathlib import Path
 
@@ -179,6 +180,26 @@ def test_a_recording_learns_a_write_that_nothing_declares(folder):
     stages.compare(script)
     learnt = "SELECT count(*) FROM uses JOIN buffers ON id = buffer WHERE name = 'head.weight' AND writes"
     assert stages.query(learnt) == [(1,)]
+
+
+@pytest.mark.any_version
+def test_auto_learns_such_a_write_in_a_late_pass_of_a_weight_that_has_room(folder):
+    def script(see):
+        model = Net()
+        model.head.requires_grad_(False)
+        optimizer = torch.optim.AdamW(model.blocks.parameters())
+        for step, part in itertools.product(range(3), range(4)):
+            hook = (lambda head, _: scale_unseen(head.weight)) if step and part == 3 else lambda *_: None
+            with model.head.register_forward_pre_hook(hook):
+                model(batch(step)).backward()
+            if part == 3:
+                optimizer.step()
+        see(model)
+
+    stages = Stages(folder)
+    assert stages.auto(script, "10GiB", profile=str(stages.profile)).seen == stages.execute(script).seen
+    learnt = "SELECT count(*) FROM uses JOIN buffers ON id = buffer WHERE name = 'head.weight' AND writes"
+    assert stages.query(learnt) != [(0,)]
 
 
 @pytest.mark.any_version

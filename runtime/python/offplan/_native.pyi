@@ -251,7 +251,7 @@ def learn_tensors(sample: object, address: int, size: int, /) -> None:
     """Finds where, among its `size` bytes, a plain tensor has the address of its C++ part."""
 
 def hide_observers(change: int, /) -> bool:
-    """Counts those on a stack of dispatch modes, which PyTorch's formulas then ignore. False if they cannot be made to."""
+    """Counts those on a stack of dispatch modes, which PyTorch's formulas then ignore. False if that fails."""
 
 def learn_torch(by_name: dict[str, object], /) -> None: ...
 def intercept(owner: type, name: str, listener: Callable[[Any], None] = ..., /) -> bool:

@@ -51,7 +51,10 @@ class Gpu(Device):
         """An allocator that the script has chosen in place of PyTorch's own keeps its reserve itself."""
         self.collect_less()
         own.apply(
-            {patches.MEMORY_STATS: own.instead(self.peaks.report), patches.RESET_PEAKS: own.around(None, self.peaks.forget)}
+            {
+                patches.MEMORY_STATS: own.instead(self.peaks.report),
+                patches.RESET_PEAKS: own.around(None, self.peaks.forget),
+            }
         )
         self.peak = self.context + allocator.counts(self.gpu).peak_reserved
         caches = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"  # Otherwise it counts on cudaFree's wait.

@@ -77,11 +77,11 @@ class LimitedSession(Session):
     @contextmanager
     def staying_open(self) -> Iterator[None]:
         """If a signal handler closes it meanwhile, that takes effect at the next tick."""
-        self.closings = closings = []
+        self.closings = []
         try:
             yield
         finally:
-            self.closings = None
+            closings, self.closings = self.closings, None
             if closings and self.ticker is not None:
                 self.ticker.deferred.append(self.close)
 

@@ -6,14 +6,13 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 
 import torch
 
 from offplan import _native, _torch
 from offplan._features.host.survey import Survey
 from offplan._features.inference.recorder import CallRecorder
-from offplan._features.parallel.company import Company, local_count
+from offplan._features.parallel.company import PATIENCE_S, Company, local_count
 from offplan._features.recompute.trials import TrialTape
 from offplan._memory import devices
 from offplan._memory.devices import Device
@@ -28,8 +27,6 @@ from offplan._torch.ranks import Rank
 
 UNTIMED_STEPS = ("warming up", "finding what each operation uses")
 CALLS_BEFORE_HINT = 32
-# How long a rank waits for the others on its node, besides the time of a step.
-PATIENCE_S = 30
 # How long the rest of a job gets to end once one rank has, and a server to make another call.
 GRACE_S = 5
 
@@ -162,8 +159,7 @@ class RecordingSession(Session):
         company.meet(PATIENCE_S + self.step_s)
         if company.missed:
             say("another rank of this node did not finish recording in time, so the links are measured without it")
-        held = (0, 0) if self.job is None else (self.job.replicas.bucket_bytes, self.job.shards.gathered_bytes)
-        return (*company.rank, company.count(), *held, partial(company.meet, PATIENCE_S))
+        return company.describe(*self.held_by_job())
 
     def at_exit(self) -> None:
         super().at_exit()

@@ -62,6 +62,10 @@ class Session(Run):
             self.rank = rank
             self.join_job(ticker, rank)
 
+    def held_by_job(self) -> tuple[int, int]:
+        """The most bytes in DDP's buckets, and in FSDP's gathered weights."""
+        return (0, 0) if self.job is None else (self.job.replicas.bucket_bytes, self.job.shards.gathered_bytes)
+
     def detach(self) -> None:
         atexit.unregister(self.at_exit)
         super().detach()

@@ -45,7 +45,7 @@ def _counts_in(stats: Any) -> Counts:
 
 
 class Peaks:
-    """A recording restarts the allocator's peaks at every tick. The script still sees those since its own last reset."""
+    """A recording restarts the allocator's peaks at every tick. The script still sees those since its own reset."""
 
     SIZES = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
 

@@ -14,7 +14,7 @@ MOST_LEADING_CALLS = 8
 
 class Learner(Feature):
     def __init__(self, stage: Stage, learns: bool) -> None:
-        """The engine's first recorder is at work. If it `learns` nothing, the first plan for training is the only one."""
+        """The engine's first recorder is at work. Unless it `learns`, there is only one plan for training."""
         self.stage, self.run, self.learns = stage, stage.session, learns
         first = Take(0, CallRecorder(self.run, self.count_call))
         self.training, self.phases = Training(stage, first, learns), Phases(stage)
@@ -91,7 +91,7 @@ class Learner(Feature):
             self.phases.forget_plans()
 
     def conclude(self) -> None:
-        """At the script's end. The statistics describe the plan in force, so that must be the one whose file was kept."""
+        """At the script's end. The statistics describe the plan in force, which must be the one that was kept."""
         options, training, take = self.stage.planner.options, self.training, self.training.take
         self.stage.discover(False)
         wants_files = options.plan is not None or options.profile is not None

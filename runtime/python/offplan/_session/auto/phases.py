@@ -1,4 +1,4 @@
-"""Runs of calls that train nothing: an evaluation, generation or sampling between steps, or a whole script of inference.
+"""Runs of calls that train nothing: an evaluation, generation or sampling between steps, or a script of inference.
 
 Each is known by the model that it calls first, and has a recording and a plan for inference of its own.
 """

@@ -178,14 +178,14 @@ class Stage:
         self.discarded += plans
 
     def write_profile(self, take: Take, path: str, capacity: int) -> None:
-        options, job = self.planner.options, self.session.job
+        options = self.planner.options
         lines = self.lines if take.calls is None else take.calls.lines
         description = self.ticker.models.table, lines, options.command, f"PyTorch {torch.__version__}"
         candidates = {} if self.survey is None else self.survey.candidates()
         rank = None
         if self.company is not None:
-            held = (0, 0) if job is None else (job.replicas.bucket_bytes, job.shards.gathered_bytes)
-            rank = self.company.describe(*held, company.PATIENCE_S if take.calls is None else PHASE_PATIENCE_S)
+            patience_s = company.PATIENCE_S if take.calls is None else PHASE_PATIENCE_S
+            rank = self.company.describe(*self.session.held_by_job(), patience_s)
         if not self.plan_count:  # Measuring the links takes a block of its own.
             self.ticker.device.release_cache()
         spares_disk = not (options.host_limit or options.flags or options.profile)
