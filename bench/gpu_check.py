@@ -191,13 +191,15 @@ class Workload:
 
         self.check.attempt(f"{self.name} {name}", job)
 
-    def run_plan(self, name, options, needs_disk):
+    def run_plan(self, name, options, needs_disk, at_once):
         if not self.recorded:
             raise Failure("there is no profile")
         stem = f"{self.name}-{''.join(filter(str.isalnum, name))}"
         plan, stats = self.check.work / f"{stem}.plan", self.check.work / f"{stem}.stats.json"
-        self.check.run(["offplan", "generate", self.profile, *options, "-o", plan], RUN_S)
-        figures = self.check.figures_of(["offplan", "run", plan, "--stats", stats, "--", *self.script], RUN_S)
+        if not at_once:
+            self.check.run(["offplan", "generate", self.profile, *options, "-o", plan], RUN_S)
+        command = ["auto", *options, "-o", plan] if at_once else ["run", plan]
+        figures = self.check.figures_of(["offplan", *command, "--stats", stats, "--", *self.script], RECORD_S)
         figures["stats"] = json.loads(stats.read_text())
         figures["stats"].pop("timeline", None)  # It is long, and the archive has it.
         faults = self.differences(figures, exact="--host-update" not in options)
@@ -218,8 +220,8 @@ class Workload:
             faults.append("nothing was updated on the host")
         return figures, faults
 
-    def planned(self, name, *options, needs_disk=False):
-        self.check.attempt(f"{self.name} {name}", lambda: self.run_plan(name, options, needs_disk))
+    def planned(self, name, *options, needs_disk=False, at_once=False):
+        self.check.attempt(f"{self.name} {name}", lambda: self.run_plan(name, options, needs_disk, at_once))
 
 
 def run_parts(check, parts, limits):
@@ -243,6 +245,7 @@ def run_parts(check, parts, limits):
         large = Workload(check, "transformer", "gpt-1b")
         large.planned(limits[0], "--limit", limits[0])
         large.planned("recompute", "--limit", limits[0], "--policy", "recompute")
+        large.planned("auto", "--limit", limits[0], at_once=True)
         large.reference("checkpoint", "--checkpoint")
         if large.on_gpu:
             large.planned("host update", "--limit", "min", "--host-update")

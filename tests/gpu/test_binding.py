@@ -33,6 +33,16 @@ def on_disk(pinned):
     return stages
 
 
+@pytest.fixture(scope="module")
+def fetching_early(pinned):
+    """Its copies are in flight for a whole layer. How long those of a searched plan are depends on the host's speed."""
+    (folder := pinned.folder / "early").mkdir()
+    stages = Stages(folder)
+    shutil.copy(pinned.profile, stages.profile)
+    stages.generate("100%", "--policy", "layers")
+    return stages
+
+
 @pytest.fixture(params=["pinned", "on_disk"])
 def tiers(request):
     return request.getfixturevalue(request.param)
@@ -97,6 +107,7 @@ def test_habits_stay_exact(exact, tiers, script, schedule):
     exact(tiers, script, schedule)
 
 
+@pytest.mark.parametrize("tiers", ["fetching_early", "on_disk"], indirect=True)
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_unplanned_reads_and_writes_stay_exact(exact, tiers, schedule):
     assert exact(tiers, scripts.unplanned_accesses, schedule, overtaking=1).gpu["overtaken_copies"] > 0

@@ -100,6 +100,13 @@ def test_a_recording_lists_the_candidates_with_a_speed(profile, name, way, value
     assert sorted(rows) == [(f"{layer}.0.weight", way, value_bytes, 1) for layer in range(LAYERS)]
 
 
+def test_auto_hands_the_state_of_its_first_steps_to_the_host(stages):
+    outcome = stages.auto(as_script(scripts.ordinary), "min", "--host-update")
+    result = outcome.notes["result"]
+    assert_close(result.values, plainly(scripts.ordinary).values)
+    assert result.notes["on_host"][0] == 0 < result.notes["on_host"][-1]
+
+
 @pytest.mark.parametrize(("stride", "schedule"), [(1, LATE), (2, LATE), (2, RANDOM)])
 def test_the_hosts_state_never_crosses_the_link(plan, stride, schedule):
     outcome, figures = (

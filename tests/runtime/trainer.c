@@ -149,6 +149,13 @@ static void mix(trainer *t, tensor *target, const tensor *source, bool fresh) {
     target->written = true;
 }
 
+static void name(trainer *t, const tensor *x, int layer) {
+    if (t->recorder)
+        assert_ok(off_recorder_name(t->recorder, x->buffer, weight_names[layer], &t->err), t->err);
+    else
+        assert_ok(offrt_name(t->rt, x->buffer, weight_names[layer], &t->err), t->err);
+}
+
 static tensor *create(trainer *t, offrt_buffer_kind kind, int layer, tensor *source) {
     tensor *x = &t->tensors[kind][layer];
     *x = (tensor){
@@ -157,10 +164,8 @@ static tensor *create(trainer *t, offrt_buffer_kind kind, int layer, tensor *sou
     mix(t, x, source, true);
     if (t->rt)
         assert_ok(offrt_add(t->rt, kind, x->block, x->size_bytes, x, &x->buffer, &t->err), t->err);
-    if (t->recorder && kind != OFFRT_ACTIVATION)
-        assert_ok(off_recorder_name(t->recorder, x->buffer, weight_names[layer], &t->err), t->err);
-    else if (t->rt && kind != OFFRT_ACTIVATION)
-        assert_ok(offrt_name(t->rt, x->buffer, weight_names[layer], &t->err), t->err);
+    if (t->rt && kind != OFFRT_ACTIVATION)
+        name(t, x, layer);
     return x;
 }
 
@@ -212,7 +217,7 @@ void trainer_name_all(trainer *t) {
     for (int kind = OFFRT_PARAMETER; kind < OFF_BUFFER_KINDS; kind++)
         for (int i = 0; i < LAYERS; i++)
             if (t->tensors[kind][i].buffer)
-                assert_ok(offrt_name(t->rt, t->tensors[kind][i].buffer, weight_names[i], &t->err), t->err);
+                name(t, &t->tensors[kind][i], i);
 }
 
 offrt_status trainer_forward(trainer *t) {

@@ -92,6 +92,7 @@ class AutoSession(LimitedSession):
             **({key: training.plan.figures[key] for key in PREDICTIONS} if training.plan is not None else {}),
             "limit_bytes": self.planner.limit or stats["limit_bytes"],
             "steps_before_plan": training.first_steps,
+            "before_plan_s": round(training.first_s, 3),
             "plans_made": self.stage.plan_count,
         }
 

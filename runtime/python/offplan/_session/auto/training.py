@@ -56,7 +56,7 @@ class Training:
         self.grew = self.strayed = False
         self.growing, self.straying = Patience(1), Patience(2)
         self.has_planned = False
-        self.first_steps = 0  # Those before the first plan.
+        self.first_steps, self.first_s = 0, 0.0  # Those before the first plan, and their time with its making.
         self.step_began = self.news_at = time.monotonic()
 
     @property
@@ -88,6 +88,8 @@ class Training:
 
     def begin_pass(self, call: Call) -> None:
         """The size of a step's later passes is not known yet, so the step before stands in for them."""
+        if not (self.first_steps or self.inputs):
+            self.step_began = time.monotonic()
         self.inputs.append(call.input_bytes)
         if not self.is_recording:
             self.choose(max(self.inputs + (self.earlier_inputs if len(self.earlier_inputs) > 1 else [])))
@@ -189,6 +191,7 @@ class Training:
 
     def after_step(self, was_whole: bool) -> None:
         """`was_whole` is false if calls that belong to every step were left out of its recording."""
+        had_planned = self.has_planned
         self.note_departures()
         if self.take is not None and self.stage.current is self.take:
             self.after_recorded_step(self.take, was_whole)
@@ -199,6 +202,7 @@ class Training:
         if self.inputs:
             self.earlier_inputs, self.inputs = self.inputs, []
         self.grew = self.strayed = False
+        self.first_s += 0 if had_planned else time.monotonic() - self.step_began
         self.step_began = time.monotonic()
 
     def after_recorded_step(self, take: Take, was_whole: bool) -> None:
