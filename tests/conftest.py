@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("harness")
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", metavar="N[-M]", help="the random scripts and programs to try, instead of a few")
+    parser.addoption("--quick", action="store_true", help="leave out the tests that are marked slow")
     parser.addoption(
         "--share",
         metavar="K/N",
@@ -34,6 +35,7 @@ def pytest_collection_modifyitems(config, items):
     divided = [item for item in meant if marks[item] & {"any_device", "any_version"} and "cpu_only" not in marks[item]]
     first, stride = map(int, config.getoption("share").split("/"))
     suited = set(meant).difference(divided).union(divided[first - 1 :: stride])
+    suited -= {item for item in items if "slow" in marks[item] and config.getoption("quick")}
     config.hook.pytest_deselected(items=[item for item in items if item not in suited])
     items[:] = [item for item in items if item in suited]
 

@@ -96,7 +96,7 @@ static offrt_status retire(offrt *rt, int32_t next, offrt_error *err) {
 static void exchange(offrt *rt, int32_t number) {
     if (number == OFF_NO_PLAN)
         return;
-    off_shelved next = rt->shelf.items[number];
+    off_shelved next = rt->shelf.items[number]; // NOLINT(clang-analyzer-core.NullDereference): it has been added
     rt->shelf.items[number] = (off_shelved){rt->plan, rt->schedule, rt->timeline};
     rt->plan = next.plan;
     rt->schedule = next.schedule;

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tarfile
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 
 import gpu_check
 import pytest
@@ -36,29 +35,21 @@ def probe(build):
     return subprocess.run(command, env=env, capture_output=True, text=True)
 
 
-def rehearse(build, folder):
-    return folder / "out", *check(pack(build, folder / "a.whl"), folder / "out", "--only", "transformer", "llama-1b")
-
-
-@pytest.fixture(scope="module")
-def started(build, folder):
-    """The two long jobs run side by side."""
-    with ThreadPoolExecutor() as pool:
-        yield {"probes": pool.submit(probe, build), "rehearsal": pool.submit(rehearse, build, folder)}
-
-
-def test_every_probe_runs(started):
-    done = started["probes"].result()
+def test_every_probe_runs(build):
+    done = probe(build)
     assert done.returncode == 0, done.stderr
     names = [json.loads(line)["probe"] for line in done.stdout.splitlines()]
     assert names == [*gpu_check.SHARED_PROBES, *gpu_check.LONE_PROBES]
 
 
-def test_rehearsal_leaves_its_figures(started):
-    out, done, checks = started["rehearsal"].result()
+@pytest.mark.slow
+def test_rehearsal_leaves_its_figures(build, folder):
+    out = folder / "out"
+    done, checks = check(pack(build, folder / "a.whl"), out, "--only", "transformer", "llama-1b")
     assert done.returncode == 0, done.stdout + done.stderr
     assert checks["transformer min"]["figures"]["weights"] == checks["transformer plain"]["figures"]["weights"]
     assert checks["transformer recompute"]["figures"]["stats"]["recomputed_bytes"] > 0
+    assert checks["transformer auto"]["figures"]["stats"]["plans_made"] == 1
     assert checks["llama-1b min"]["figures"]["stats"]["stored_bytes"]["state"] > 0
     assert "no GPU figures" in (out / "summary.txt").read_text()
     assert (out / "transformer.db").exists()

@@ -103,6 +103,7 @@ def test_wheel_works_offline_with_its_own_libraries(new_shell, wheel):
     assert int(status.split()[1], 16) & (1 << signal.SIGPIPE - 1 | 1 << signal.SIGXFSZ - 1) == 0
 
 
+@pytest.mark.slow
 def test_install_from_a_git_url(new_shell, root):
     if not (root / ".git").exists():
         pytest.skip("not a git checkout")

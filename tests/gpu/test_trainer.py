@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 from harness import MIB
 
-pytestmark = [pytest.mark.cuda, pytest.mark.frameworks]
+pytestmark = [pytest.mark.cuda, pytest.mark.any_version, pytest.mark.frameworks]
 
 STEPS = 4
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/hf_trainer.py"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import harness
 import mock_gpu
+import pytest
 from harness import TRANSFERS_ONLY
 
 SCRIPT = """
@@ -28,6 +29,7 @@ sys.exit(3)
 """
 
 
+@pytest.mark.slow
 def test_record_generate_and_run(stages):
     def run(*words, status=0):
         helpers = [str(Path(module.__file__).parent) for module in (harness, mock_gpu)]

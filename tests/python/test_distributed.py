@@ -94,7 +94,7 @@ def only(*strategies):
     return pytest.mark.parametrize("case", strategies, indirect=True)
 
 
-@pytest.fixture(params=["ddp", "views", "fsdp"])
+@pytest.fixture(params=["ddp", pytest.param("views", marks=pytest.mark.slow), "fsdp"])
 def case(request, folder):
     return prepared(request.param, folder)
 
@@ -128,6 +128,7 @@ def test_every_rank_is_exact_within_a_lower_limit(case):
 
 
 @only("fsdp")
+@pytest.mark.slow
 def test_a_second_model_follows_the_plan_of_the_first(case):
     def twice(see):
         for _ in range(2):

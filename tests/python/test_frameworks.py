@@ -44,7 +44,10 @@ def example(name, output, *flags):
     return script
 
 
-@pytest.mark.parametrize("flags", ["", "--checkpointing", "--lora", "--lora --checkpointing"])
+@pytest.mark.parametrize(
+    "flags",
+    ["--checkpointing", "--lora", *(pytest.param(f, marks=pytest.mark.slow) for f in ("", "--lora --checkpointing"))],
+)
 def test_trainer(stages, flags):
     run = stages.compare(example("hf_trainer.py", stages.folder / "model", *flags.split()), 0.1, timed_steps=1)
     assert_on_plan(run)

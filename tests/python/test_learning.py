@@ -47,7 +47,7 @@ def test_growing_inputs_are_planned_for_before_they_come(stages):
 
 
 def test_short_batches_do_not_pay_for_the_longest(stages):
-    lengths = [4096] * 4 + [256] * 6 + [4096, 256, 256]
+    lengths = [2048] * 4 + [128] * 6 + [2048, 128, 128]
 
     def script(see):
         totals = see.notes["totals"] = []

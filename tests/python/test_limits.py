@@ -118,6 +118,7 @@ def test_layers_that_the_recording_never_used(stages):
     assert_frugal(stages.compare(script))
 
 
+@pytest.mark.slow
 def test_late_checkpoints_and_evaluations(stages):
     def script(see):
         model = deep()
@@ -134,6 +135,7 @@ def test_late_checkpoints_and_evaluations(stages):
     assert_frugal(stages.compare(script, 0.1))
 
 
+@pytest.mark.slow
 def test_checkpointed_blocks_have_their_inputs_offloaded(stages):
     class Model(Net):
         def body(self, x):
@@ -167,7 +169,7 @@ def test_the_weights_that_autocast_caches_move_before_it_ends(stages):
     assert run.stats["stored_bytes"]["activation"] >= 4 * 24 * MIB  # Of 32 MiB of copies in each step.
 
 
-@pytest.mark.parametrize("late_length", [3000, 8192])
+@pytest.mark.parametrize("late_length", [pytest.param(3000, marks=pytest.mark.slow), 8192])
 def test_shorter_steps_stay_on_the_plan_and_longer_ones_within_the_limit(stages, late_length):
     lengths = [2000, 4096, 1000, 3000, 17, late_length, 4096]
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from harness import assert_within_limit
 from models import Net, batch, train
@@ -27,6 +28,7 @@ def test_each_fold_follows_the_plan(stages):
     assert_off_plan_at_most(stages.compare(folds), 0, of=5 * FOLDS)
 
 
+@pytest.mark.slow
 def test_earlier_folds_that_are_kept_make_room(stages):
     run = stages.compare(lambda see: folds(see, [], lambda: Net(6, 512), steps=4), share=0.8, timed_steps=1)
     assert_off_plan_at_most(run, 0, of=4 * FOLDS)

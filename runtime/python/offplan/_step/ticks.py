@@ -75,12 +75,13 @@ class Ticker(_native.Pacer[Buffer]):
         self.restored = False  # The weights have come back to stay.
         self.hooks: list[RemovableHandle] = []
         self.silent = [set() for _ in KINDS]
-        self.planned: set[str] | None = None  # The parameters that the plan in force uses.
+        self.planned: set[str] | None = None  # The owners of the buffers that the plan in force uses.
 
     def follow_engine(self) -> None:
         """It has another plan for the same names, or none, and the features for that are in place."""
         self.silent = [set() if self.features.around_tick else self.engine.silent_labels(kind) for kind in KINDS]
-        self.planned = set(self.engine.planned_names(PARAMETER, True)) or None
+        used = (name for kind in (PARAMETER, GRADIENT) for name in self.engine.planned_names(kind, True))
+        self.planned = {name.partition(":")[0] for name in used} or None
         self.buffers.repeat_names()
 
     def follow_plan(self) -> None:
