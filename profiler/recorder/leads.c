@@ -31,6 +31,10 @@ double off_lead_wanted_s(const off_lead *lead) {
     return lead_s > LONGEST_LEAD_S || (lead->misses > MISSES_OF_A_WAIT && !lead->was_bare) ? 0 : lead_s;
 }
 
+void off_lead_guess(off_lead *lead, double host_s) {
+    lead->host_s = lead->visited ? lead->host_s : fmin(host_s, LONGEST_COLD_S);
+}
+
 void off_lead_learn(off_lead *lead, bool led, bool caught_up, double host_s) {
     lead->host_s = lead->visited ? host_s : fmin(host_s, LONGEST_COLD_S);
     lead->visited = true;

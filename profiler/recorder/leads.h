@@ -32,6 +32,9 @@ double off_lead_wanted_s(const off_lead *lead);
 void off_lead_learn(off_lead *lead, bool led, bool caught_up, double host_s);
 bool off_lead_shows_waits(const off_lead *lead);
 
+/* From a visit that was not timed. */
+void off_lead_guess(off_lead *lead, double host_s);
+
 void off_leads_free(off_leads *leads);
 
 #endif

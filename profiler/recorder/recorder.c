@@ -186,8 +186,10 @@ static offrt_status begin_interval(off_recorder *recorder, offrt_error *err) {
     }
     recorder->sample(recorder->rt->client.user, &memory);
     recorder->start_bytes = memory.allocated_bytes;
-    bool skips = recorder->skims || (recorder->hurries && stage(recorder) == OFF_STAGE_WARM_UP);
-    return off_timing_begin(&recorder->timing, tick, skips, err);
+    static const off_care hurried[] = {
+        [OFF_STAGE_WARM_UP] = OFF_UNTIMED, [OFF_STAGE_DISCOVERY] = OFF_TIMED_IF_SLOW, [OFF_STAGE_TIMED] = OFF_TIMED};
+    off_care care = recorder->skims ? OFF_UNTIMED : recorder->hurries ? hurried[stage(recorder)] : OFF_TIMED;
+    return off_timing_begin(&recorder->timing, tick, care, err);
 }
 
 unsigned off_recorder_wants(const off_recorder *recorder) {

@@ -52,8 +52,8 @@ offrt_status off_recorder_suspend(off_recorder *recorder, offrt_error *err);
 /* Lets idle buffers stay on the device as far as this limit allows. With 0, as at first, none does. */
 void off_recorder_set_room(off_recorder *recorder, int64_t limit_bytes);
 
-/* The script is known to train, and is to lose little time: a GPU's warm-up is not timed. Events then tell less well
- * how an interval with a wait divides. */
+/* The script is known to train, and is to lose little time: a GPU's first two steps are hardly timed. Events then tell
+ * less well where the host waits. */
 void off_recorder_hurry(off_recorder *recorder);
 
 typedef struct off_recorded {

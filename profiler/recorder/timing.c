@@ -9,6 +9,7 @@
 
 #define TRIAL_MARGIN_S 0.001
 #define BUSY_TAIL_S 0.001
+#define SLOW_S 0.002
 
 void off_timing_start(off_timing *timing, off_device *device, bool script_profiles) {
     timing->device = device;
@@ -27,17 +28,21 @@ static offrt_status begin(off_timing *timing, off_traced_tick *tick, off_lead *l
     return status;
 }
 
-offrt_status off_timing_begin(off_timing *timing, off_traced_tick *tick, bool skip, offrt_error *err) {
+offrt_status off_timing_begin(off_timing *timing, off_traced_tick *tick, off_care care, offrt_error *err) {
     tick->begin_ns = tick->end_ns = off_now_ns();
     if (timing->device->kind == OFF_DEVICE_CPU)
         return OFFRT_OK;
-    bool catches_up = timing->skips && !skip;
-    if ((tick->untimed = timing->skips = skip))
+    off_lead *lead = off_leads_find(&timing->leads, tick);
+    if (!lead)
+        return off_no_memory(err);
+    bool was_ahead = timing->skips;
+    timing->lead = lead;
+    tick->untimed = timing->skips = care == OFF_UNTIMED || (care == OFF_TIMED_IF_SLOW && lead->host_s < SLOW_S);
+    if (timing->skips)
         return OFFRT_OK;
-    if (catches_up)
+    if (was_ahead)
         OFF_TRY(timing->device->ops->synchronize(timing->device, err));
-    off_lead *lead = timing->lead = off_leads_find(&timing->leads, tick);
-    return lead ? begin(timing, tick, lead, off_lead_wanted_s(lead), err) : off_no_memory(err);
+    return begin(timing, tick, lead, off_lead_wanted_s(lead), err);
 }
 
 /* A recipe is tried only once, so it gets a wider margin. It never waits for the GPU. */
@@ -58,7 +63,9 @@ offrt_status off_timing_end(off_timing *timing, off_traced_tick *tick, offrt_err
     }
     off_lead *lead = timing->lead;
     timing->lead = NULL;
-    if (!lead)
+    if (lead && tick->untimed)
+        off_lead_guess(lead, wall_s);
+    if (!lead || tick->untimed)
         return OFFRT_OK;
     bool caught_up;
     OFF_TRY(timing->device->ops->end_lap(timing->device, &caught_up, err));

@@ -21,11 +21,17 @@ typedef struct off_timing {
     char clock[sizeof(offrt_error) + 100];
 } off_timing;
 
+/* Timing is slow on a GPU. An untimed interval of a late pass gets the times of an earlier one. */
+typedef enum off_care {
+    OFF_TIMED,
+    OFF_TIMED_IF_SLOW, /* if the host took long at that place before, as it does when it waits */
+    OFF_UNTIMED
+} off_care;
+
 void off_timing_start(off_timing *timing, off_device *device, bool script_profiles);
 
-/* An interval shares its time with no other, and with no transfer that has been finished. On a GPU, where that
- * is slow, one can be skipped, and then gets the times of an earlier pass. */
-offrt_status off_timing_begin(off_timing *timing, off_traced_tick *tick, bool skip, offrt_error *err);
+/* An interval shares its time with no other, and with no transfer that has been finished. */
+offrt_status off_timing_begin(off_timing *timing, off_traced_tick *tick, off_care care, offrt_error *err);
 offrt_status off_timing_begin_trial(off_timing *timing, off_traced_tick *trial, offrt_error *err);
 offrt_status off_timing_end(off_timing *timing, off_traced_tick *tick, offrt_error *err);
 

@@ -53,7 +53,9 @@ void off_guard_note_lack(offrt *rt, int64_t lack_bytes) {
     off_shortfall *shortfall = &rt->schedule.shortfall;
     const off_step *step = &rt->plan.step;
     if (!off_guard_shortfall_bytes(rt, OFF_NO_TICK)) {
-        int64_t patience_steps = off_max(2 * shortfall->patience_steps, FIRST_PATIENCE_STEPS);
+        /* A new plan's first step finds the memory as a recording has left it, which says nothing of later steps. */
+        bool is_first = rt->progress.untimed && rt->mode == &off_training && rt->stats.steps && !shortfall->size_bytes;
+        int64_t patience_steps = is_first ? 0 : off_max(2 * shortfall->patience_steps, FIRST_PATIENCE_STEPS);
         *shortfall = (off_shortfall){0, INT64_MAX, rt->stats.steps + patience_steps, patience_steps, false};
     }
     int32_t interval = off_planned_interval(rt);

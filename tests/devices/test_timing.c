@@ -36,7 +36,7 @@ static void run_step(void (*interval)(int t)) {
     for (int t = 0; t < TICKS; t++) {
         ticks[t] = (off_traced_tick){.kind = OFFRT_TICK_ENTER, .label = t};
         launch(NULL, 1); /* the recording's own work */
-        assert_ok(off_timing_begin(&timing, &ticks[t], false, &err), err);
+        assert_ok(off_timing_begin(&timing, &ticks[t], OFF_TIMED, &err), err);
         interval(t);
         assert_ok(off_timing_end(&timing, &ticks[t], &err), err);
     }

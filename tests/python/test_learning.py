@@ -15,7 +15,7 @@ pytestmark = pytest.mark.any_device
 
 
 def compare(stages, script, limit="min"):
-    plain, run = stages.execute(script), stages.auto(script, limit(stages) if callable(limit) else limit)
+    plain, run = stages.execute(script), stages.auto(script, limit)
     assert plain.seen and run.seen == plain.seen
     run.notes["plain_peak"] = plain.peak
     return run
@@ -46,8 +46,21 @@ def test_growing_inputs_are_planned_for_before_they_come(stages):
     assert DEVICE == "cuda" or run.peak < run.notes["plain_peak"]
 
 
+def test_only_a_recording_raises_a_named_limit(stages):
+    lengths = [600, 700, 1000, 1000, 1900, 1900]
+
+    def script(see, steps=None):
+        train(see, Attentive(), data=lambda step: batch(step, lengths[step]), steps=steps or len(lengths))
+
+    limit = stages.auto(lambda see: script(see, 4)).stats["limit_bytes"] + 8 * MIB
+    run = compare(stages, script, limit)
+    assert causes(run) == {"being recorded": 1}
+    assert run.messages.count("going on with a limit of") == 1
+    assert limit < run.stats["limit_bytes"] >= run.peak
+
+
 def test_short_batches_do_not_pay_for_the_longest(stages):
-    lengths = [2048] * 4 + [128] * 6 + [2048, 128, 128]
+    lengths = [4096] * 4 + [256] * 6 + [4096, 256, 256]
 
     def script(see):
         totals = see.notes["totals"] = []

@@ -97,8 +97,8 @@ class Learner(Feature):
         wants_files = options.plan is not None or options.profile is not None
         if take is not None and take.calls is not None and take.calls.infers and take.calls.calls:
             self.phases.adopt(take, take.calls)
-        if training.plans:
-            training.plan = max(training.plans, key=lambda p: p.capacity) if wants_files else training.plan
+        if training.rungs:
+            training.rung = training.rungs[-1] if wants_files else training.rung
             self.stage.use(training.plan)
         elif self.phases.current is not None and not self.run.about_to_train and wants_files:
             self.phases.plan(self.phases.current)

@@ -94,7 +94,7 @@ class Phases:
         if phase.is_planned:
             return
         visits, old = self.stage.session.about_to_train, phase.plan
-        phase.plan = self.stage.make_plan(phase.take, [0], visits, keeps=not visits) or old
+        phase.plan = self.stage.make_plan(phase.take, 0, visits, keeps=not visits) or old
         phase.is_planned = True
         if old is not None and phase.plan is not old:
             self.stage.discard(old)

@@ -97,9 +97,9 @@ class Planner:
         if figures["limit_bytes"] < reached:
             peaked = f"memory has peaked at {_native.format_size(reached)} during the recording, over the limit"
             figures, complaint = self.generate(profile, plan, reached, plainly), complaint or peaked
-        # A share is of the training's peak, which is not known before that has been recorded.
         if complaint is not None and figures["limit_bytes"] <= self.limit:
             say(f"the plan is for a lower limit than it need be, since the planner failed at first: {complaint}")
+        # A share is of the training's peak, which is not known before that has been recorded.
         elif complaint is not None and not self.is_least and (self.limit or not plainly):
             if self.options.strict:
                 raise _native.Error(complaint)

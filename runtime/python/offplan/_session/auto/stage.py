@@ -17,7 +17,7 @@ from offplan._features.inference.recorder import CallRecorder
 from offplan._features.parallel import company
 from offplan._features.parallel.company import Company
 from offplan._memory.devices import Budget, say
-from offplan._session.auto.planner import Planner, RefusedError
+from offplan._session.auto.planner import Planner
 from offplan._session.limited import LimitedSession
 from offplan._step.features import STEP, Feature
 from offplan._step.ticks import Ticker
@@ -43,7 +43,6 @@ class Plan:
     number: int
     budget: Budget
     figures: dict[str, Any]
-    capacity: int  # For training, the most input that a pass may have.
     visits: bool  # It is for calls between the steps of training.
 
 
@@ -192,41 +191,34 @@ class Stage:
         arguments = os.fsencode(path), description, candidates, rank, take.number, capacity, spares_disk
         self.ask(self.engine.write_profile, *arguments)
 
-    def generate(self, take: Take, capacities: list[int], visits: bool, files: tuple[str, str]) -> tuple[int, Any]:
-        """Only the last capacity is worth a higher limit."""
-        for capacity in capacities[:-1]:
-            self.write_profile(take, files[0], capacity)
-            try:
-                figures = self.planner.within_limit(*files, visits)
-            except RefusedError:
-                continue
-            if figures["limit_bytes"] >= self.reached and not (self.planner.is_least and not self.planner.limit):
-                return capacity, figures
-        self.write_profile(take, files[0], capacities[-1])
-        return capacities[-1], self.planner.at_any_limit(*files, visits, self.reached)
-
-    def make_plan(self, take: Take, capacities: list[int], visits: bool, keeps: bool) -> Plan | None:
-        """For the first of the capacities that the limit allows. With `keeps`, the user gets its files."""
+    def make_plan(self, take: Take, capacity: int, visits: bool, keeps: bool, insists: bool = True) -> Plan | None:
+        """For passes with this much input. With `keeps`, the user gets its files. Unless it `insists`, it does not
+        raise the limit or complain."""
         self.suspend()
         options = self.planner.options
         try:
             with tempfile.TemporaryDirectory(prefix="offplan-") as folder:
                 files = os.path.join(folder, "profile.db"), os.path.join(folder, "plan")
-                capacity, figures = self.generate(take, capacities, visits, files)
+                self.write_profile(take, files[0], capacity)
+                if insists:
+                    figures = self.planner.at_any_limit(*files, visits, self.reached)
+                elif (figures := self.planner.within_limit(*files, visits))["limit_bytes"] < self.reached:
+                    return None
                 number, *budget = self.ask(self.engine.add_plan, os.fsencode(files[1]))
                 for made, kept in zip(files, (options.profile, options.plan), strict=True) if keeps else ():
                     self.keep(made, kept)
         except (_native.Error, OSError) as error:
-            if options.strict:
+            if insists and options.strict:
                 raise
-            say(f"no plan could be made, so tensors move only as they are needed, which is slow: {error}")
+            if insists:
+                say(f"no plan could be made, so tensors move only as they are needed, which is slow: {error}")
             return None
         self.planner.pass_on_notes(figures)
         if options.json and not self.plan_count:
             print(json.dumps(figures), flush=True)
         self.has_started |= not visits
         self.plan_count, self.reached = self.plan_count + 1, 0
-        return Plan(number, Budget(*budget), figures, capacity, visits)
+        return Plan(number, Budget(*budget), figures, visits)
 
     def keep(self, made: str, kept: str | None) -> None:
         if kept is None:

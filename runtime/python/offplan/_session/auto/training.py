@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
+from dataclasses import dataclass
 
 from offplan._memory.devices import say
 from offplan._session.auto.stage import Plan, Stage, Take, describe
@@ -38,19 +38,27 @@ class Patience:
         return True
 
 
+@dataclass(eq=False)
+class Rung:
+    """A plan for passes with up to so much input, and how it has served."""
+
+    plan: Plan
+    capacity: int
+    passes: int = 0
+    short_passes: int = 0
+    largest: int = 0
+    outgrown_at: int | None = None  # The input with which a step needed more than it allows for.
+
+
 class Training:
     def __init__(self, stage: Stage, take: Take, learns: bool) -> None:
         self.stage, self.learns = stage, learns
         self.take: Take | None = take
         self.owed = RECORDED_STEPS  # The take is being recorded until it has so many steps.
         self.sizes: dict[str, tuple[int, int]] = {}  # By model, the least and most input of its recorded passes.
-        self.plans: list[Plan] = []
-        self.plan: Plan | None = None  # The latest in force.
+        self.rungs: list[Rung] = []  # From the smallest up.
+        self.rung: Rung | None = None  # The latest in force.
         self.failed = False  # To plan, from this take.
-        self.passes: Counter[Plan] = Counter()
-        self.short_passes: Counter[Plan] = Counter()
-        self.largest: dict[Plan, int] = {}
-        self.outgrown: dict[Plan, int] = {}  # The input with which a step needed more than it allows for.
         self.inputs: list[int] = []  # Of this step's passes.
         self.earlier_inputs: list[int] = []
         self.grew = self.strayed = False
@@ -62,6 +70,10 @@ class Training:
     @property
     def is_recording(self) -> bool:
         return self.take is None or self.stage.steps_of(self.take) < self.owed
+
+    @property
+    def plan(self) -> Plan | None:
+        return None if self.rung is None else self.rung.plan
 
     def note_departures(self) -> None:
         grew, strayed = self.stage.departures()
@@ -79,10 +91,8 @@ class Training:
         return self.stage.use(None)
 
     def forget_plans(self) -> None:
-        self.stage.discard(*self.plans)
-        self.plans, self.plan, self.failed = [], None, False
-        for table in (self.passes, self.short_passes, self.largest, self.outgrown):
-            table.clear()
+        self.stage.discard(*(rung.plan for rung in self.rungs))
+        self.rungs, self.rung, self.failed = [], None, False
 
     # ---- Passes ----
 
@@ -123,36 +133,41 @@ class Training:
         return max((most for _, most in self.sizes.values()), default=0)
 
     def counted_as(self, size: int) -> int:
-        return max(size, int(SHORTEST * max((plan.capacity for plan in self.plans), default=0)))
+        return max(size, int(SHORTEST * self.rungs[-1].capacity)) if self.rungs else size
 
     def choose(self, size: int) -> None:
-        if self.failed or (self.plans and not self.learns):
+        if self.failed or (self.rungs and not self.learns):
             return
         size = self.counted_as(size)
-        plan = min((plan for plan in self.plans if plan.capacity >= size), key=lambda p: p.capacity, default=None)
-        if plan is None:
-            if size <= self.most_recorded or (self.knows_growth and size <= REACH * self.most_recorded):
-                self.add_plan(size)
-            elif not self.record_sizes():
-                self.plan = max(self.plans, key=lambda p: p.capacity, default=None)
-            return
-        self.plan = plan
-        self.passes[plan] += 1
-        self.largest[plan] = max(self.largest.get(plan, 0), size)
-        if plan in self.outgrown:
-            if TELLING * size >= self.outgrown[plan] and self.record_sizes():
-                self.retire(plan)
-        elif len(self.plans) < MOST_PLANS and plan.figures["plain_peak_bytes"] > plan.figures["limit_bytes"]:
-            self.tighten(plan, size)
+        rung = next((rung for rung in self.rungs if rung.capacity >= size), None)
+        if rung is None:
+            return self.grow(size)
+        self.rung, rung.passes, rung.largest = rung, rung.passes + 1, max(rung.largest, size)
+        if rung.outgrown_at is not None:
+            if TELLING * size >= rung.outgrown_at and self.record_sizes():
+                self.retire(rung)
+        elif len(self.rungs) < MOST_PLANS and rung.plan.figures["plain_peak_bytes"] > rung.plan.figures["limit_bytes"]:
+            self.tighten(rung, size)
+        return None
 
-    def tighten(self, plan: Plan, size: int) -> None:
-        self.short_passes[plan] += SHORT * size < plan.capacity
-        if self.short_passes[plan] == SHORT_PASSES:
-            self.short_passes[plan] = 0
-            if self.knows_growth or not self.record_sizes():
-                self.add_plan(size)
-        elif self.passes[plan] == SETTLED_PASSES and TELLING * self.largest[plan] < plan.capacity:
-            self.add_plan(self.largest[plan], with_margin=False)
+    def grow(self, size: int) -> None:
+        """An estimate is no ground for raising a limit that the user has named."""
+        is_estimate = size > self.most_recorded
+        can_plan = not is_estimate or (self.knows_growth and size <= REACH * self.most_recorded)
+        if can_plan and self.add_rung(size, insists=not is_estimate or self.stage.planner.is_least):
+            return
+        if self.failed or not self.record_sizes():
+            self.rung = self.rungs[-1] if self.rungs else None
+
+    def tighten(self, rung: Rung, size: int) -> None:
+        """If the planner refuses, it is not asked again."""
+        is_short = SHORT * size < rung.capacity
+        rung.short_passes += is_short
+        if is_short and rung.short_passes == SHORT_PASSES:
+            if (not self.knows_growth and self.record_sizes()) or self.add_rung(size, insists=False):
+                rung.short_passes = 0
+        elif rung.passes == SETTLED_PASSES and TELLING * rung.largest < rung.capacity:
+            self.try_rung(rung.largest, insists=False)
 
     def record_sizes(self) -> bool:
         """Adds the rest of this step to the recording, if that can be done from here."""
@@ -162,30 +177,35 @@ class Training:
         self.stage.count_as_recorded()
         return True
 
-    def retire(self, plan: Plan) -> None:
-        self.plans.remove(plan)
-        self.stage.discard(plan)
-        self.plan = None if plan is self.plan else self.plan
-        for table in (self.passes, self.short_passes, self.largest, self.outgrown):
-            table.pop(plan, None)
+    def retire(self, rung: Rung) -> None:
+        self.rungs.remove(rung)
+        self.stage.discard(rung.plan)
+        self.rung = None if rung is self.rung else self.rung
 
-    def add_plan(self, size: int, with_margin: bool = True) -> None:
-        assert self.take is not None
-        self.has_planned = True
+    def add_rung(self, size: int, insists: bool) -> bool:
+        """With a margin if sizes vary, and the limit has room for it. A share is of the peak without one."""
         varies = any(least < most for least, most in self.sizes.values())
         margin = MARGIN if self.knows_growth else BLIND_MARGIN
-        capacities = [int(margin * size), size] if varies and with_margin else [size]
-        is_largest = all(plan.capacity <= capacities[0] for plan in self.plans)
-        plan = self.stage.make_plan(self.take, capacities, visits=False, keeps=is_largest)
+        if varies and self.stage.planner.limit and self.try_rung(int(margin * size), insists=False):
+            return True
+        return self.try_rung(size, insists)
+
+    def try_rung(self, capacity: int, insists: bool) -> bool:
+        assert self.take is not None
+        self.has_planned = True
+        is_largest = not self.rungs or self.rungs[-1].capacity <= capacity
+        plan = self.stage.make_plan(self.take, capacity, visits=False, keeps=is_largest, insists=insists)
         if plan is None:
-            self.failed, self.plan = True, max(self.plans, key=lambda p: p.capacity, default=None)
-            return
-        if not self.plans:
+            self.failed = insists
+            return False
+        if not self.rungs:
             self.tell(f"going on under a plan, with {describe(plan)}")
-        if len(self.plans) == MOST_PLANS:
-            self.retire(min(self.plans, key=lambda p: p.capacity))
-        self.plans.append(plan)
-        self.plan, self.stage.planner.limit = plan, max(self.stage.planner.limit, plan.figures["limit_bytes"])
+        if len(self.rungs) == MOST_PLANS:
+            self.retire(self.rungs[0])
+        self.rung = Rung(plan, capacity)
+        self.rungs = sorted([*self.rungs, self.rung], key=lambda rung: rung.capacity)
+        self.stage.planner.limit = max(self.stage.planner.limit, plan.figures["limit_bytes"])
+        return True
 
     # ---- Steps ----
 
@@ -195,9 +215,9 @@ class Training:
         self.note_departures()
         if self.take is not None and self.stage.current is self.take:
             self.after_recorded_step(self.take, was_whole)
-        elif self.plan is not None and self.learns:
-            self.judge(self.plan)
-        elif not (self.plans or self.is_recording or self.failed):
+        elif self.rung is not None and self.learns:
+            self.judge(self.rung)
+        elif not (self.rungs or self.is_recording or self.failed):
             self.take_up_plan(self.most_recorded)
         if self.inputs:
             self.earlier_inputs, self.inputs = self.inputs, []
@@ -217,18 +237,18 @@ class Training:
             self.stage.discover()
             self.stage.count_as_recorded()
             return
-        self.take_up_plan(self.counted_as(max(self.inputs, default=0)) if self.plans else self.most_recorded)
+        self.take_up_plan(self.counted_as(max(self.inputs, default=0)) if self.rungs else self.most_recorded)
 
     def take_up_plan(self, size: int) -> None:
-        self.add_plan(size)
+        self.add_rung(size, insists=True)
         self.stage.use(self.plan)
         self.stage.start_step()
 
-    def judge(self, plan: Plan) -> None:
+    def judge(self, rung: Rung) -> None:
         if not self.strayed:
             self.straying.count = 0
             if self.grew and self.growing.runs_out():
-                self.outgrown[plan] = max(self.inputs, default=0)
+                rung.outgrown_at = max(self.inputs, default=0)
         elif self.straying.runs_out():
             self.record_anew()
 
