@@ -51,7 +51,7 @@ cli_exit cli_generate(const cli_call *call, const off_profile *profile, const ch
     if (status == OFFRT_OK)
         off_planner_print_brief(&plan, stderr);
     if (status == OFFRT_OK && profile->rank_count)
-        cli_say("these figures are for each rank, with %d to a node", profile->rank_count);
+        cli_say("these figures are for each rank, with %d to a node", off_profile_sharers(profile));
     if (status == OFFRT_OK && call->options[CLI_JSON])
         status = off_planner_print_json(&plan, stdout, &err);
     off_plan_free(&plan);

@@ -57,7 +57,7 @@ static cli_exit sweep_around_plan(const request *r, off_sweep *out) {
     off_planner_options options = cli_planner_options(r->call);
     char host_limit[24];
     snprintf(host_limit, sizeof host_limit, "%lld",
-             (long long)plan->host_limit_bytes * off_max(r->inputs.profile.rank_count, 1));
+             (long long)plan->host_limit_bytes * off_profile_sharers(&r->inputs.profile));
     if (!options.host_limit && plan->step.device == OFF_DEVICE_CUDA)
         options.host_limit = host_limit;
     for (int32_t b = 0; b < plan->step.buffer_count; b++)

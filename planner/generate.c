@@ -275,7 +275,7 @@ offrt_status off_planner_check_options(const off_planner_options *options, bool 
 
 static offrt_status plan_request(request *r, const off_profile *profile, off_plan *out, offrt_error *err) {
     bool on_cpu = profile->step.device == OFF_DEVICE_CPU, inference = profile->step.inference;
-    int64_t local_ranks = profile->rank_count ? profile->rank_count : 1; /* The free memory is one rank's already. */
+    int64_t local_ranks = off_profile_sharers(profile); /* The free memory is one rank's already. */
     int64_t host_bytes =
         r->wanted.host_bytes >= 0 ? r->wanted.host_bytes / local_ranks : profile->host_free_bytes / 5 * 4;
     if (r->wanted.host_bytes >= 0 && on_cpu)

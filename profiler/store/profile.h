@@ -94,6 +94,12 @@ typedef struct off_profile {
     char *framework; /* "PyTorch 2.11.0" */
 } off_profile;
 
+/* How many processes share the node. A rank that plans for itself has only its own row. */
+static inline int32_t off_profile_sharers(const off_profile *profile) {
+    int32_t told = profile->rank_count ? profile->ranks->local_ranks : 1;
+    return told > profile->rank_count ? told : profile->rank_count;
+}
+
 /* Replaces `path` all at once. The profile must be valid. */
 offrt_status off_profile_write(const off_profile *profile, const char *path, offrt_error *err);
 

@@ -62,7 +62,7 @@ def test_limit_that_is_too_low_is_raised_unless_strict(stages):
 
     run = stages.auto(script, "1MiB")
     assert run.seen == stages.execute(script).seen
-    assert run.messages.count("going on with a limit of") == 1
+    assert run.messages.count("going on at the lowest limit") == 1
     assert run.peak <= run.stats["limit_bytes"]
     assert run.stats["steps_off_plan"] == 0
     strict = stages.auto(script, "1MiB", strict=True, fails=True)

@@ -212,13 +212,17 @@ dist.destroy_process_group()
 def test_a_job_runs_under_its_real_launcher(tmp_path, folder):
     (tmp_path / "job.py").write_text(JOB)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = ["offplan", "auto", "--limit", "min", "--spill-dir", folder, "--stats", "run.json", "--", *launcher]
+    command = ["offplan", "auto", "--limit", "min", "--spill-dir", folder, "--stats", "run.json", "-o", "job.plan"]
+    command += ["--profile", "job.db", "--", *launcher]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([*command, "--nproc-per-node", "2", "job.py"], cwd=tmp_path, env=env, check=True, timeout=600)
     for rank, name in enumerate(("run.json", "run.rank1.json")):
         stats = json.loads((tmp_path / name).read_text())
         assert (stats["rank"], stats["steps"], stats["steps_off_plan"]) == (rank, 6, 0)
         assert stats["fetched_bytes"]["state"] > 0
+    assert (tmp_path / "job.rank1.plan").exists()
+    again = subprocess.run(["offplan", "generate", "job.rank1.db"], cwd=tmp_path, capture_output=True, text=True)
+    assert "with 2 to a node" in again.stderr  # So each rank has taken its share of the host.
 
 
 def by_hand(see):

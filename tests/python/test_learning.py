@@ -55,7 +55,7 @@ def test_only_a_recording_raises_a_named_limit(stages):
     limit = stages.auto(lambda see: script(see, 4)).stats["limit_bytes"] + 8 * MIB
     run = compare(stages, script, limit)
     assert causes(run) == {"being recorded": 1}
-    assert run.messages.count("going on with a limit of") == 1
+    assert run.messages.count("going on at the lowest limit") == 1
     assert limit < run.stats["limit_bytes"] >= run.peak
 
 

@@ -103,7 +103,9 @@ class Planner:
         elif complaint is not None and not self.is_least and (self.limit or not plainly):
             if self.options.strict:
                 raise _native.Error(complaint)
-            say(f"{complaint}\noffplan: going on with a limit of {_native.format_size(figures['limit_bytes'])}")
+            say(complaint)
+            say("going on at the lowest limit that can be kept")
+            figures["notes"] = []
         self.limit = self.limit and max(self.limit, figures["limit_bytes"])
         return figures
 
