@@ -130,7 +130,7 @@ def new_shell():
 @pytest.fixture
 def shell(new_shell, package, samples, tmp_path):
     shell = new_shell(package / "bin", Path(sys.executable).parent)
-    shell.env.update(SAMPLE_PROFILE=str(samples / "cpu.db"), XDG_CACHE_HOME=str(tmp_path / "cache"))
+    shell.env.update(SAMPLE_PROFILE=str(samples / "cpu.db"))
     shell.write("torch/__init__.py", TORCH)
     shell.write("torch/version.py", "__version__ = '2.10.0'")
     shell.write("train.py", TRAIN)
