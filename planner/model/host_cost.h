@@ -15,17 +15,17 @@
 /* A full heap has no hole for a temporary this large, and maps scattered chunks for it. */
 #define OFF_MAPPED_GROWTH_BYTES (256 * OFF_MIB)
 #define OFF_MAP_S_PER_GIB 4e-3
-#define OFF_FREE_HOST_S 0.1
+#define OFF_FREE_HOST_S 0.22
 
 static inline double off_host_cost_s(const off_step *step, double seconds) {
     return step->device == OFF_DEVICE_CUDA ? seconds : 0;
 }
 
-/* What the search adds to a step's time. A busy host is a cost even while the GPU hides it: that takes a core from the
- * script's loaders, and a busier machine or a faster card shows it. It may have a quarter of the step, and a plan may
- * always add a little, since in a short step every plan would be over that. */
-static inline double off_host_burden_s(double step_s, double host_s, double plain_host_s) {
-    return 2 * fmax(host_s - fmax(step_s / 4, plain_host_s + OFF_FREE_HOST_S), 0);
+/* What the search adds to a step's time. A host that is busy for over a quarter of the step is a cost even while the
+ * GPU hides it: that takes a core from the script's loaders, and a busier machine or a faster card shows it. In a short
+ * step every plan would be over that, so some time is always free. */
+static inline double off_host_burden_s(double step_s, double host_s) {
+    return 2 * fmax(host_s - fmax(step_s / 4, OFF_FREE_HOST_S), 0);
 }
 
 /* Noting its calls in the forward pass takes about as long as repeating them. */

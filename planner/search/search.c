@@ -52,8 +52,6 @@ void off_search_init(off_search *search, const off_problem *problem, off_pool *p
                            .best_score = INFINITY,
                            .best_step_s = INFINITY,
                            .typical_bytes = typical_bytes(problem)};
-    for (int32_t t = 0; t < problem->tick_count; t++)
-        search->plain_host_s += off_rounds_at(problem, t) * problem->profile->intervals[t].host_s;
     off_scheduler_init(&search->scheduler, problem, pool);
     off_moves_init(&search->best, problem, pool);
     off_moves_init(&search->trial, problem, pool);
@@ -106,8 +104,7 @@ static void judge(off_search *s, int64_t limit_bytes, off_manner manner) {
     s->effort += manner.stores_yield ? YIELDING_EFFORT - 1 : 0;
     off_timing timing = off_play(&s->scheduler, &s->trial, (off_conditions){2, 2, 1});
     double step_s = timing.step_s,
-           burden_s =
-               off_host_cost_s(&s->problem->profile->step, off_host_burden_s(step_s, timing.host_s, s->plain_host_s));
+           burden_s = off_host_cost_s(&s->problem->profile->step, off_host_burden_s(step_s, timing.host_s));
     if (step_s + burden_s >= s->best_score)
         return;
     double slow_s =

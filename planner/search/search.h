@@ -17,7 +17,6 @@ typedef struct off_search {
     bool has_leanest;
     double best_score;                 /* infinite until a trial has met the limit */
     double best_step_s, best_burden_s; /* as off_host_burden_s */
-    double plain_host_s;
     off_manner best_manner;
     int8_t *hints;
     double typical_bytes; /* the size of the buffer that an average idle byte belongs to */
