@@ -3,6 +3,8 @@ VENV ?= .venv
 TORCH ?= newest
 CUDA_TORCH ?= newest
 CUDA_VENV ?= .venv-cuda-$(CUDA_TORCH)
+PEERS_TORCH ?= 2.11
+PEERS_VENV ?= .venv-peers-$(PEERS_TORCH)
 WHEEL_VENV ?= .venv-wheel
 BUILD ?= build
 DIST ?= dist
@@ -26,8 +28,8 @@ using = OFFPLAN_BUILD="$(abspath $(1))" PYTHONPATH="$(abspath $(1))/python" \
 ctest = ctest --test-dir $(1) --parallel $(JOBS) --output-on-failure --no-tests=error
 files = git ls-files --cached --others --exclude-standard -z $(1) | xargs -0r
 
-.PHONY: all environment configure demo test test-c test-python test-cuda test-frameworks test-packaging lint sanitize \
-        sanitize-address sanitize-thread wheel
+.PHONY: all environment configure demo test test-c test-python test-cuda test-frameworks test-packaging test-peers \
+        lint sanitize sanitize-address sanitize-thread wheel
 .NOTPARALLEL:
 
 all: configure
@@ -55,11 +57,18 @@ test-python: all
 
 test-cuda: all
 	@scripts/environment $(CUDA_VENV) cuda-$(CUDA_TORCH) test frameworks
-	$(call using,$(BUILD)) $(BUILD)/tests/drygpu/drygpu --values $(cuda_python) -m pytest -n $(JOBS) $(TESTS)
+	$(call using,$(BUILD)) $(BUILD)/tests/drygpu/drygpu --values $(cuda_python) -m pytest -n $(JOBS) \
+	    -m 'not peers' $(TESTS)
 
 test-frameworks: all
 	@scripts/environment $(venv) $(TORCH) frameworks users
 	$(call using,$(BUILD)) $(python) -m pytest -n $(JOBS) -m frameworks tests/python
+
+# The peers get an environment of their own, since the frameworks import them wherever they are installed.
+test-peers: all
+	@scripts/environment $(PEERS_VENV) cuda-$(PEERS_TORCH) test peers
+	$(call using,$(BUILD)) $(BUILD)/tests/drygpu/drygpu --values $(abspath $(PEERS_VENV))/bin/python -m pytest \
+	    -m peers tests/bench
 
 test-packaging: all
 	$(call using,$(BUILD)) WHEEL_VENV=$(abspath $(WHEEL_VENV)) $(python) -m pytest -m packaging tests/cli

@@ -18,6 +18,7 @@ import chart
 import links
 import runs
 import standings
+from runs import Figures
 from sizes import SIZES
 
 UNFINISHED = 3  # The exit status of a piece that is not the last.
@@ -43,11 +44,14 @@ class Contender(NamedTuple):
     host_update: bool = False
 
     @property
-    def name(self):
+    def name(self) -> str:
         if self.kind != "offplan":
             return self.setting or self.kind
         limit = f"the peak of {self.setting}" if self.setting in PEERS else self.setting
         return f"offplan{' --host-update' if self.host_update else ''} at {limit}"
+
+
+Run = tuple[str, Contender, int]  # With its workload and its round.
 
 
 class Skipped(Exception):
@@ -58,50 +62,55 @@ class OutOfTime(Exception):
     pass
 
 
-def contenders(args):
+def contenders(args: argparse.Namespace) -> list[Contender]:
     """Each run of offplan follows the one that sets its limit."""
 
-    def ours(setting):
+    def ours(setting: str) -> list[Contender]:
         return [Contender("offplan", setting, on_host) for on_host in (False, True)[: 1 + (args.device == "cuda")]]
 
     listed = [Contender("plain"), *(each for limit in args.limits for each in ours(limit))]
     return listed + [each for peer in args.peers for each in (Contender("peer", peer), *ours(peer))]
 
 
+def flags_for(peer: str) -> list[str]:
+    """The options of train.py."""
+    return [
+        flag for part in peer.split("+") for flag in (("--peer", part) if part in OFFLOADERS else ("--checkpoint",))
+    ]
+
+
 class Contest:
-    def __init__(self, args):
+    def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.stages = args, runs.Stages(args.output, args.device, args.seconds)
         self.folder = self.stages.folder / "runs"
         self.folder.mkdir(exist_ok=True)
         self.has_progressed = False
 
-    def path(self, workload, contender, turn):
+    def path(self, workload: str, contender: Contender, turn: int) -> Path:
         return self.folder / f"{workload}.{'-'.join(contender.name.replace('/', ' ').split())}.{turn}.json"
 
-    def peak_of(self, workload, contender):
+    def peak_of(self, workload: str, contender: Contender) -> int:
         figures = read_run(self.path(workload, contender, 0)).get("figures")
         if not figures:
             raise Skipped(f"{contender.name} has no peak")
         return figures["peak_bytes"]
 
-    def limit(self, workload, setting):
+    def limit(self, workload: str, setting: str) -> int | str:
         if setting in PEERS:
             return self.peak_of(workload, Contender("peer", setting))
         if setting.endswith("%"):
             return round(self.peak_of(workload, Contender("plain")) * float(setting[:-1]) / 100)
         return setting
 
-    def run_peer(self, workload, peer):
-        flags = []
+    def run_peer(self, workload: str, peer: str) -> Figures:
         for part in peer.split("+"):
             if part in PACKAGES and not importlib.util.find_spec(part):
                 raise Skipped(f"{part} is not installed")
             if part in OFFLOADERS and self.args.device != "cuda":
                 raise Skipped(f"{part} needs a GPU")
-            flags += ["--peer", part] if part in OFFLOADERS else ["--checkpoint"]
-        return self.stages.train(workload, self.args.steps, *flags)
+        return self.stages.train(workload, self.args.steps, *flags_for(peer))
 
-    def run_offplan(self, workload, contender):
+    def run_offplan(self, workload: str, contender: Contender) -> Figures:
         limit = self.limit(workload, contender.setting)
         if not self.stages.profile(workload).exists():
             self.stages.record(workload, 2)
@@ -109,10 +118,11 @@ class Contest:
         options = ["--host-update"] if contender.host_update else []
         figures = self.stages.train_planned(workload, self.args.steps, limit, *options)
         spans = (figures["stats"].pop("timeline", None) or {}).get("spans", [])
-        plan = self.stages.folder / figures["plan_file"]
-        return figures | {"link_shares": links.shares(spans, plan, self.stages.profile(workload))}
+        plan, profile = self.stages.folder / figures["plan_file"], self.stages.profile(workload)
+        shares = links.shares(spans, plan, profile)
+        return figures | {"link_shares": shares, "link_s": links.least_s(figures["plan"], profile)}
 
-    def outcome(self, workload, contender):
+    def outcome(self, workload: str, contender: Contender) -> Figures:
         try:
             if contender.kind == "plain":
                 figures = self.stages.train(workload, self.args.steps)
@@ -126,9 +136,11 @@ class Contest:
             if isinstance(error, runs.Stopped) and self.has_progressed:  # It did not have a whole piece to itself.
                 raise OutOfTime from error
             return {"fault": f"failed: {error}"}
+        if not all(map(math.isfinite, figures["losses"])):
+            return {"fault": "failed: its loss is not finite"}
         return {"figures": figures}
 
-    def missing(self):
+    def planned(self) -> list[Run]:
         """Every other round runs backwards, so that a machine which drifts favours nobody."""
         listed = contenders(self.args)
         return [
@@ -136,12 +148,21 @@ class Contest:
             for turn in range(self.args.rounds)
             for workload in self.args.workloads
             for contender in (reversed(listed) if turn % 2 else listed)
-            if not self.path(workload, contender, turn).exists()
         ]
 
-    def go_on(self):
-        for place, (workload, contender, turn) in enumerate(self.missing()):
-            if place and self.stages.left_s() < self.args.seconds / 10:
+    def missing(self) -> list[Run]:
+        return [run for run in self.planned() if not self.path(*run).exists()]
+
+    def forget_skipped(self) -> None:
+        """What they lacked may be there now: a package, or the peak of a run that was repeated."""
+        for path in (self.path(*run) for run in self.planned()):
+            if path.exists() and standings.is_skipped(read_run(path)):
+                path.unlink()
+
+    def go_on(self) -> None:
+        self.forget_skipped()
+        for workload, contender, turn in self.missing():
+            if self.has_progressed and self.stages.left_s() < self.args.seconds / 10:
                 raise OutOfTime
             print(f"round {turn + 1}: {workload}, {contender.name}", file=sys.stderr)
             result = {"workload": workload, "name": contender.name, **contender._asdict(), "device": self.args.device}
@@ -149,10 +170,10 @@ class Contest:
             partial = self.folder / "partial"
             partial.write_text(json.dumps(result) + "\n")
             partial.replace(self.path(workload, contender, turn))
-            self.has_progressed = True
+            self.has_progressed |= not standings.is_skipped(result)
 
 
-def read_run(path):
+def read_run(path: Path) -> Figures:
     try:
         result = json.loads(path.read_text())
     except ValueError:
@@ -162,7 +183,7 @@ def read_run(path):
     return result
 
 
-def report(folder):
+def report(folder: Path) -> int:
     results = [read_run(path) for path in sorted(folder.glob("runs/*.json"))]
     machines = {result["figures"]["device_name"] for result in results if "figures" in result}
     if len(machines) > 1 or len({result["device"] for result in results}) != 1:
@@ -170,18 +191,23 @@ def report(folder):
     workloads = standings.by_workload(results)
     for workload, entries in workloads.items():
         (folder / f"{workload}.svg").write_text(chart.draw(f"{workload} on {''.join(machines)}", entries))
-    tables = [f"{name} on {''.join(machines)}\n\n{standings.table(entries)}" for name, entries in workloads.items()]
-    verdicts = standings.judge(results[0]["device"], workloads)
+    tables = [
+        part
+        for name, entries in workloads.items()
+        for part in (f"{name} on {''.join(machines)}", *standings.tables(entries))
+    ]
+    device = results[0]["device"]
+    verdicts = standings.judge(device, workloads, DEFAULTS[device]["peers"])
     return runs.conclude(folder / "compare", tables, verdicts, {"devices": [*machines], "workloads": workloads})
 
 
-def limit_argument(text):
+def limit_argument(text: str) -> str:
     if text.endswith("%") and not 0 < float(text[:-1]) < math.inf:
         raise ValueError(text)
     return text
 
 
-def parse_arguments():
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-o", "--output", type=Path, default=Path("results/compare"), help="default: %(default)s")
     parser.add_argument("--device", choices=DEFAULTS, help="default: a GPU if there is one")
@@ -202,7 +228,7 @@ def parse_arguments():
     return args
 
 
-def main():
+def main() -> int:
     args = parse_arguments()
     if args.report:
         return report(args.output)

@@ -5,26 +5,29 @@ Each function takes the model and its size, and returns a Trainer.
 
 import contextlib
 import os
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
+from sizes import Size
+from torch import Tensor, nn
 
 LEARNING_RATE = 1e-4
+LARGEST_BUCKET = 200_000_000  # In elements: DeepSpeed's size for small cards. The default's buckets take several GB.
 
 
 class Trainer(NamedTuple):
-    forward: Callable
-    learn: Callable  # Takes the loss.
-    optimizer: object
+    forward: Callable[..., Tensor]
+    learn: Callable[[Tensor], None]  # Takes the loss.
+    optimizer: Any
 
 
-def trained_parameters(model):
+def trained_parameters(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def with_optimizer(forward, optimizer):
-    def learn(loss):
+def with_optimizer(forward: Callable[..., Tensor], optimizer: torch.optim.Optimizer) -> Trainer:
+    def learn(loss: Tensor) -> None:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -32,7 +35,7 @@ def with_optimizer(forward, optimizer):
     return Trainer(forward, learn, optimizer)
 
 
-def plain(model, size):
+def plain(model: nn.Module, size: Size) -> Trainer:
     parameters = trained_parameters(model)
     if size.model == "resnet":
         return with_optimizer(model, torch.optim.SGD(parameters, lr=LEARNING_RATE, momentum=0.9))
@@ -40,22 +43,22 @@ def plain(model, size):
     return with_optimizer(model, torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=fused or None))
 
 
-def save_on_cpu(model, size):
-    def forward(*batch):
+def save_on_cpu(model: nn.Module, size: Size) -> Trainer:
+    def forward(*batch: Tensor) -> Tensor:
         with torch.autograd.graph.save_on_cpu(pin_memory=True):
             return model(*batch)
 
     return plain(model, size)._replace(forward=forward)
 
 
-def join_group_of_one():
+def join_group_of_one() -> None:
     """An in-memory store needs no launcher and no port."""
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
 
 
-def fsdp2(model, size):
+def fsdp2(model: nn.Module, size: Size) -> Trainer:
     """Each block is a unit, and then the root. The update runs on the CPU, where the fused kernel is the fastest."""
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
@@ -65,21 +68,40 @@ def fsdp2(model, size):
     return with_optimizer(model, torch.optim.AdamW(trained_parameters(model), lr=LEARNING_RATE, fused=True))
 
 
-def torchao(model, size):
+def torchao(model: nn.Module, size: Size) -> Trainer:
     from torchao.optim import CPUOffloadOptimizer
 
     options = {"offload_gradients": True, "fused": True, "lr": LEARNING_RATE}
     return with_optimizer(model, CPUOffloadOptimizer(trained_parameters(model), torch.optim.AdamW, **options))
 
 
-def deepspeed(model, size):
-    """ZeRO-Offload with DeepSpeed's own CPU AdamW, which it compiles on first use. It keeps float32 master weights."""
+def deepspeed_precision(size: Size) -> dict[str, bool]:
+    """Like the others, it keeps a bfloat16 model's state in bfloat16 and looks for no overflow.
+
+    With AVX2 alone its AdamW has vector code only for float32, so there it keeps its float32 master weights and state.
+    """
+    if size.precision != "bfloat16":
+        return {"enabled": False}
+    narrow = torch.backends.cpu.get_cpu_capability() != "AVX2"
+    return {
+        "enabled": True,
+        "bf16_master_weights_and_grads": narrow,
+        "bf16_optimizer_states": narrow,
+        "check_grad_overflow": False,
+    }
+
+
+def deepspeed(model: nn.Module, size: Size) -> Trainer:
+    """ZeRO-Offload with DeepSpeed's own CPU AdamW, which it compiles on first use."""
     import deepspeed
 
     join_group_of_one()
+    parameters = trained_parameters(model)
+    # It allocates two whole buckets, however few gradients there are.
+    bucket = min(LARGEST_BUCKET, sum(parameter.numel() for parameter in parameters))
     config = {
         "train_micro_batch_size_per_gpu": size.batch,
-        "bf16": {"enabled": size.precision == "bfloat16"},
+        "bf16": deepspeed_precision(size),
         "optimizer": {"type": "AdamW", "params": {"lr": LEARNING_RATE, "weight_decay": 0.01}},
         "gradient_clipping": 0.0,
         "zero_optimization": {
@@ -87,16 +109,12 @@ def deepspeed(model, size):
             "offload_optimizer": {"device": "cpu", "pin_memory": True},
             "contiguous_gradients": True,
             "overlap_comm": True,
-            # The size for small cards. The default's buckets take several GB.
-            "reduce_bucket_size": 200_000_000,
-            "allgather_bucket_size": 200_000_000,
+            "reduce_bucket_size": bucket,
         },
     }
-    engine, optimizer, _, _ = deepspeed.initialize(
-        model=model, model_parameters=trained_parameters(model), config=config
-    )
+    engine, optimizer, _, _ = deepspeed.initialize(model=model, model_parameters=parameters, config=config)
 
-    def learn(loss):
+    def learn(loss: Tensor) -> None:
         engine.backward(loss)
         engine.step()
 
@@ -104,7 +122,7 @@ def deepspeed(model, size):
 
 
 @contextlib.contextmanager
-def prepared(name, model, size):
+def prepared(name: str | None, model: nn.Module, size: Size) -> Iterator[Trainer]:
     trainer = PEERS[name](model, size) if name else plain(model, size)
     if name and torch.cuda.is_initialized():  # A peer's user would not have built the model on the GPU first.
         torch.cuda.empty_cache()

@@ -18,12 +18,12 @@ class Size(NamedTuple):
     precision: str = "float32"  # Or bfloat16 throughout, or autocast: float32 weights with bfloat16 arithmetic.
 
     @property
-    def tokens(self):
+    def tokens(self) -> int:
         """In a step. An image counts as one."""
         return self.batch * (1 if self.model == "resnet" else self.length)
 
 
-def llama(layers, width, **shape):
+def llama(layers: int, width: int, **shape: int) -> Size:
     return Size("llama", layers, width, 128256, 4, 1024, kv_heads=8, precision="bfloat16", **shape)
 
 
@@ -42,5 +42,6 @@ SIZES = {
     # For trying the benchmarks out.
     "gpt-tiny": Size("gpt", 2, 128, 256, 4, 64),
     "resnet-tiny": Size("resnet", 4, 8, 10, 4, 64),
+    "llama-tiny": Size("llama", 2, 128, 256, 4, 64, kv_heads=1, hidden=256, tied=True, precision="bfloat16"),
     "lora-tiny": Size("llama", 2, 128, 256, 4, 64, kv_heads=1, hidden=256, rank=4),
 }

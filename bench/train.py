@@ -12,19 +12,22 @@ import os
 import statistics
 import sys
 import time
+from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import peers
 import torch
 from architectures import MODELS
-from sizes import SIZES
+from sizes import SIZES, Size
+from torch import Tensor, nn
 
 UNTIMED_STEPS = 2
 DIMENSIONS = ("layers", "width", "classes", "batch", "length")
 LARGEST_SAVED_MODEL = 30_000_000  # In parameters. Saving the state of a larger one would take longer than the steps.
 
 
-def digest(tensors):
+def digest(tensors: Iterable[Tensor]) -> str:
     total = hashlib.sha256()
     for tensor in tensors:
         copy = tensor.detach().to("cpu", copy=True).contiguous()
@@ -32,25 +35,30 @@ def digest(tensors):
     return total.hexdigest()
 
 
-def resident_peak_bytes():
+def resident_peak_bytes() -> int:
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM:"))
 
 
-def card_bytes():
+def card_bytes() -> int:
     """All that is on the card, which must have no other user."""
     free, total = torch.cuda.mem_get_info()
     return total - free
 
 
-def peak_bytes(device, context_bytes):
+def peak_bytes(device: str, context_bytes: int) -> int:
     """On a GPU, what the card holds now, unless the allocator's reserve has been higher than that allows."""
     if device == "cpu":
         return resident_peak_bytes()
     return max(card_bytes(), context_bytes + torch.cuda.max_memory_reserved())
 
 
-def saved_state(optimizer):
+def needed_bytes(device: str, context_bytes: int) -> int:
+    """The peak without the allocator's cache, which it would give up on a smaller card."""
+    return resident_peak_bytes() if device == "cpu" else context_bytes + torch.cuda.max_memory_allocated()
+
+
+def saved_state(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     """What a checkpoint of the optimizer holds."""
     file = io.BytesIO()
     torch.save(optimizer.state_dict(), file)
@@ -58,7 +66,7 @@ def saved_state(optimizer):
     return [value for state in torch.load(file, map_location="cpu")["state"].values() for value in state.values()]
 
 
-def build(size, device):
+def build(size: Size, device: str) -> nn.Module:
     torch.manual_seed(0)
     torch.set_default_dtype(torch.bfloat16 if size.precision == "bfloat16" else torch.float32)
     with torch.device(device):
@@ -67,14 +75,14 @@ def build(size, device):
     return model
 
 
-def learn_clipped(model, optimizer, loss):
+def learn_clipped(model: nn.Module, optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
 
 
-def train_step(trainer, batches, size, device):
+def train_step(trainer: peers.Trainer, batches: list[tuple[Tensor, ...]], size: Size, device: str) -> float:
     for number, batch in enumerate(batches, 1):
         with torch.autocast(device, torch.bfloat16, enabled=size.precision == "autocast"):
             loss = trainer.forward(*(tensor.to(device) for tensor in batch))
@@ -82,7 +90,9 @@ def train_step(trainer, batches, size, device):
     return loss.item()  # Waits for the whole step.
 
 
-def train(model, trainer, size, args, context_bytes):
+def train(
+    model: nn.Module, trainer: peers.Trainer, size: Size, args: argparse.Namespace, context_bytes: int
+) -> dict[str, Any]:
     generator, losses, times_s = torch.Generator().manual_seed(0), [], []
     for _ in range(args.steps):
         if args.repeat_batch:
@@ -100,6 +110,7 @@ def train(model, trainer, size, args, context_bytes):
         "torch": torch.__version__,
         "tokens": size.tokens * args.accumulate,
         "peak_bytes": peak_bytes(args.device, context_bytes),
+        "needed_bytes": needed_bytes(args.device, context_bytes),
         "host_peak_bytes": resident_peak_bytes(),
         "step_s": statistics.median(times_s[UNTIMED_STEPS:]),
         "steps_s": times_s,
@@ -107,7 +118,7 @@ def train(model, trainer, size, args, context_bytes):
     }
 
 
-def results(model, optimizer):
+def results(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     parameters = sum(parameter.numel() for parameter in model.parameters())
     states = [value for state in optimizer.state.values() for value in state.values()]
     return {
@@ -118,7 +129,7 @@ def results(model, optimizer):
     }
 
 
-def parse_arguments():
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=SIZES)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
@@ -140,7 +151,7 @@ def parse_arguments():
     return args
 
 
-def main():
+def main() -> None:
     args = parse_arguments()
     size = SIZES[args.workload]._replace(**{name: vars(args)[name] for name in DIMENSIONS if vars(args)[name]})
     if args.deterministic:
