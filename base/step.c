@@ -76,7 +76,7 @@ static const char *fault_in_uses(const off_step *step, const off_buffer *buffer)
     return written_at_birth ? NULL : "has no write that starts at its birth";
 }
 
-static const off_use *use_in(const off_buffer *buffer, int32_t interval) {
+const off_use *off_use_in(const off_buffer *buffer, int32_t interval) {
     for (int32_t u = 0; u < buffer->use_count; u++)
         if (buffer->uses[u].first <= interval && interval <= buffer->uses[u].last)
             return &buffer->uses[u];
@@ -90,7 +90,7 @@ static bool is_time(double seconds) {
 
 static bool is_blank(const off_recipe *recipe) {
     return !recipe->lead_ticks && !recipe->due_ticks && !recipe->source_count && !recipe->scratch_bytes &&
-           recipe->compute_s == 0 && recipe->host_s == 0;
+           recipe->compute_s == 0 && recipe->host_s == 0 && !recipe->by_script;
 }
 
 static const char *fault_in_recipe(const off_step *step, const off_buffer *buffer) {
@@ -102,16 +102,31 @@ static const char *fault_in_recipe(const off_step *step, const off_buffer *buffe
     if (recipe->lead_ticks < 1 || recipe->lead_ticks > buffer->born)
         return "has a recipe that does not start within the step and before its birth";
     bool within = recipe->due_ticks >= 1 && recipe->due_ticks < step->tick_count - buffer->born;
-    const off_use *use = within ? use_in(buffer, buffer->born + recipe->due_ticks) : NULL;
+    const off_use *use = within ? off_use_in(buffer, buffer->born + recipe->due_ticks) : NULL;
     if (!use || use->first != buffer->born + recipe->due_ticks)
         return "has a recipe that is not due where a later use starts";
     if (recipe->source_count < 0 || !is_size(recipe->scratch_bytes) || !is_time(recipe->compute_s) ||
         !is_time(recipe->host_s))
         return "has a recipe with a negative or absurd figure";
+    if (recipe->by_script && (recipe->source_count || buffer->use_count != 2 || buffer->uses->last != buffer->born ||
+                              buffer->span != recipe->due_ticks + 1 || recipe->due_ticks < 2))
+        return "is computed again by the script, but has sources, or uses besides its birth and its end";
     return NULL;
 }
 
-static const char *fault_in_host_update(const off_step *step, const off_buffer *buffer) {
+static const char *fault_in_early_update(const off_step *step, const off_buffer *buffer) {
+    if (buffer->born >= 0 || buffer->updated_on_host ||
+        (buffer->kind != OFFRT_PARAMETER && buffer->kind != OFFRT_STATE))
+        return "is updated early, which is only for lasting parameters and state that the device updates";
+    const off_use *use = off_use_in(buffer, buffer->early_tick);
+    bool fits =
+        use && use->writes && use->first == buffer->early_tick && step->ticks[use->first].kind == OFFRT_TICK_GRADIENT;
+    return fits ? NULL : "is updated early, but not by a write that starts at a gradient tick";
+}
+
+static const char *fault_in_update(const off_step *step, const off_buffer *buffer) {
+    if (buffer->early_tick)
+        return fault_in_early_update(step, buffer);
     if (!buffer->updated_on_host)
         return NULL;
     if (step->device != OFF_DEVICE_CUDA || (buffer->kind != OFFRT_PARAMETER && buffer->kind != OFFRT_GRADIENT))
@@ -119,7 +134,7 @@ static const char *fault_in_host_update(const off_step *step, const off_buffer *
     if (buffer->host_tick < 0 || buffer->host_tick >= step->tick_count ||
         !off_buffer_alive(step, buffer, buffer->host_tick))
         return "is updated on the host outside its life";
-    return use_in(buffer, buffer->host_tick) ? "is updated on the host while the device uses it" : NULL;
+    return off_use_in(buffer, buffer->host_tick) ? "is updated on the host while the device uses it" : NULL;
 }
 
 static const char *fault_for_inference(const off_step *step, const off_buffer *buffer) {
@@ -149,7 +164,7 @@ static const char *fault_in_buffer(const off_step *step, const off_buffer *buffe
     const char *fault = fault_in_uses(step, buffer);
     fault = fault ? fault : fault_in_recipe(step, buffer);
     fault = fault ? fault : fault_for_inference(step, buffer);
-    return fault ? fault : fault_in_host_update(step, buffer);
+    return fault ? fault : fault_in_update(step, buffer);
 }
 
 static offrt_status bad_buffer(const off_step *step, const off_buffer *buffer, const char *fault, offrt_error *err) {
@@ -168,6 +183,8 @@ static const char *fault_in_source(const off_step *step, const off_buffer *buffe
     readers[id] = buffer;
     if (source->kind != OFFRT_PARAMETER && (source->kind != OFFRT_ACTIVATION || source->born >= buffer->born))
         return "has a source that is neither a parameter nor an earlier activation";
+    if (source->recipe.by_script)
+        return "has a source that the script computes again";
     if (source->born >= 0 && age(step, source, buffer->born) + buffer->recipe.due_ticks >= source->span)
         return "has a source that does not live until its recipe is due";
     return NULL;

@@ -63,6 +63,10 @@ typedef struct off_recipe {
     int32_t source_count;
     int64_t scratch_bytes;    /* the most that it allocates at once, besides the activation */
     double compute_s, host_s; /* as for an interval */
+    /* It is a result within one of the script's checkpoints. The script computes it again by itself, at the due tick,
+     * unless a plan has kept it. So the plain run drops it. It has no sources, is the source of none, and dies there.
+     * That interval holds nothing but the call, and in a profile has its time too. */
+    bool by_script;
 } off_recipe;
 
 /* The dtypes in which a weight can travel. */
@@ -91,14 +95,28 @@ typedef struct off_buffer {
      * writes the parameter's. */
     bool updated_on_host;
     int32_t host_tick;
+    /* Only in plans, for a parameter and its state: the gradient tick at which its update runs, ahead of the script's
+     * call, or 0. A write starts there. The old values stay in a second home until that call, so its home must be up to
+     * date at that tick. */
+    int32_t early_tick;
     /* Only in plans for inference: this is a narrow copy of the earlier buffer `cast_of`, which has no uses and stays
      * away. The client widens the copy for each use, within that interval's unmanaged bytes. */
     off_cast cast;
     int32_t cast_of;
 } off_buffer;
 
+/* What its home takes of a tier. */
+static inline int64_t off_home_bytes(const off_buffer *buffer) {
+    return (buffer->size_bytes + OFF_HOME_ALIGN - 1) / OFF_HOME_ALIGN * OFF_HOME_ALIGN * (buffer->early_tick ? 2 : 1);
+}
+
 static inline bool off_has_recipe(const off_buffer *buffer) {
     return buffer->recipe.due_ticks > 0;
+}
+
+/* How long a result that the script computes again is gone in a plain run, from the tick after its birth. */
+static inline int32_t off_plain_absence(const off_buffer *buffer) {
+    return buffer->recipe.by_script ? buffer->recipe.due_ticks - 1 : 0;
 }
 
 /* The ticks from `first` up to `end` run `count` times in a row. All zero if nothing repeats. */
@@ -166,6 +184,9 @@ extern const char *const off_cast_names[OFF_CASTS];
 
 /* The index of `name` in one of those tables, or -1. */
 int off_name_index(const char *const *names, int count, const char *name);
+
+/* NULL if there is none. */
+const off_use *off_use_in(const off_buffer *buffer, int32_t interval);
 
 bool off_buffer_alive(const off_step *step, const off_buffer *buffer, int32_t interval);
 

@@ -126,6 +126,25 @@ static void print_phases(const off_profile *profile) {
     }
 }
 
+static bool is_saved(const off_buffer *buffer) {
+    return buffer->kind == OFFRT_ACTIVATION && !buffer->recipe.by_script;
+}
+
+static void print_results(const off_step *step, double step_s) {
+    int64_t count = 0, bytes = 0;
+    double cost_s = 0;
+    for (const off_buffer *buffer = step->buffers; buffer < step->buffers + step->buffer_count; buffer++)
+        if (buffer->recipe.by_script) {
+            count++;
+            bytes += buffer->size_bytes;
+            cost_s += buffer->recipe.compute_s;
+        }
+    if (count)
+        printf("\nCheckpoints: the script computes %lld results (%s) again that a plan could reuse, in %.1f%% of the "
+               "step\n",
+               (long long)count, off_size(bytes).text, off_percent(cost_s, step_s));
+}
+
 /* The recipes come cheapest first, by time for each byte. A row has as many as fit in a share of the step. */
 static void print_recipe_costs(const off_step *step, const off_ranked *recipes, int32_t count, double step_s) {
     static const double shares[] = {0.01, 0.05, 0.1, 0.2};
@@ -133,7 +152,7 @@ static void print_recipe_costs(const off_step *step, const off_ranked *recipes, 
     double cost_s = 0;
     size_t next = 0;
     for (int32_t b = 0; b < step->buffer_count; b++)
-        all_bytes += step->buffers[b].kind == OFFRT_ACTIVATION ? step->buffers[b].size_bytes : 0;
+        all_bytes += is_saved(&step->buffers[b]) ? step->buffers[b].size_bytes : 0;
     printf("  %-22s%10s %6s %10s %12s\n", "activations", "size", "share", "compute", "of the step");
     for (int32_t r = 0; r < count; r++) {
         bytes += step->buffers[recipes[r].item].size_bytes;
@@ -159,8 +178,8 @@ static bool print_recipes(const off_step *step, double step_s) {
         return false;
     for (int32_t b = 0; b < step->buffer_count; b++) {
         const off_buffer *buffer = &step->buffers[b];
-        activations += buffer->kind == OFFRT_ACTIVATION;
-        if (off_has_recipe(buffer))
+        activations += is_saved(buffer);
+        if (is_saved(buffer) && off_has_recipe(buffer))
             recipes[count++] = (off_ranked){buffer->recipe.compute_s / (double)buffer->size_bytes, b};
     }
     off_sort_ranked(recipes, count);
@@ -201,6 +220,7 @@ static cli_exit report(const cli_call *call) {
         print_modules(&rollup);
         print_phases(&profile);
         ok = print_recipes(&profile.step, rollup.groups[0].compute_s);
+        print_results(&profile.step, rollup.groups[0].compute_s);
         print_links(&profile);
     }
     cli_rollup_free(&rollup);

@@ -45,7 +45,8 @@ static void add_up(const off_profile *profile, int32_t tick, cli_rollup *rollup,
     for (int32_t b = 0; b < step->buffer_count; b++) {
         const off_buffer *buffer = &step->buffers[b];
         cli_group *group = &rollup->groups[group_of[profile->buffer_modules[b] + 1]];
-        if (off_buffer_alive(step, buffer, tick)) {
+        if (off_buffer_alive(step, buffer, tick) &&
+            (tick == buffer->born || tick > buffer->born + off_plain_absence(buffer) || !buffer->recipe.by_script)) {
             group->kind_bytes[buffer->kind] += buffer->size_bytes;
             group->total_bytes += buffer->size_bytes;
         }

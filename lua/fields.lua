@@ -70,7 +70,7 @@ local function collection(what)
   end)
 end
 
-fields.profile = fields.record("the profile", {"limit_bytes", "buffers", "modules", "ticks"})
+fields.profile = fields.record("the profile", {"limit_bytes", "buffers", "modules", "results", "ticks"})
 fields.buffer = fields.record("a buffer", {"module", "born", "recipe"})
 fields.recipe = fields.record("a recipe")
 fields.gap = fields.record("a gap", {"next_use"})

@@ -14,10 +14,10 @@ file(CONFIGURE OUTPUT lua_sources.c
 
 add_library(off_planner STATIC
   model/curve.c model/grains.c model/pool.c model/problem.c model/simulate.c
-  rewrite/casts.c rewrite/cycles.c rewrite/fold.c rewrite/host_split.c
+  rewrite/casts.c rewrite/cycles.c rewrite/early.c rewrite/families.c rewrite/fold.c rewrite/host_split.c
   bound/bound.c bound/coarse.c bound/lp.c bound/normal.c
-  search/attempt.c search/booking.c search/choose.c search/dispatch.c search/explore.c search/homes.c
-  search/host_plan.c search/least.c search/moves.c search/neighbour.c search/refuse.c search/retime.c
+  search/attempt.c search/booking.c search/choose.c search/dispatch.c search/early_plan.c search/explore.c
+  search/homes.c search/host_plan.c search/least.c search/moves.c search/neighbour.c search/refuse.c search/retime.c
   search/schedule.c search/search.c search/select.c search/solve.c search/variant.c
   policy/fields.c policy/policy.c policy/sandbox.c policy/view.c policy/watchdog.c
   compare.c generate.c show.c ${CMAKE_CURRENT_BINARY_DIR}/lua_sources.c)

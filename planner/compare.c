@@ -44,7 +44,7 @@ static const char *difference(const off_buffer *planned, const off_buffer *seen)
         return "is larger";
     if (planned->born != seen->born || planned->span != seen->span)
         return "has another life";
-    if (planned->updated_on_host != seen->updated_on_host ||
+    if (planned->early_tick != seen->early_tick || planned->updated_on_host != seen->updated_on_host ||
         (seen->updated_on_host && planned->host_tick != seen->host_tick))
         return "is updated elsewhere";
     bool same = planned->use_count == seen->use_count;
@@ -60,7 +60,7 @@ static offrt_status compare_recipes(const off_plan *plan, const off_step *seen, 
         int32_t b = plan->actions[a].buffer;
         const off_recipe *left = &plan->step.buffers[b].recipe, *right = &seen->buffers[b].recipe;
         bool same = left->lead_ticks == right->lead_ticks && left->due_ticks == right->due_ticks &&
-                    left->source_count == right->source_count;
+                    left->source_count == right->source_count && left->by_script == right->by_script;
         for (int32_t s = 0; same && s < left->source_count; s++)
             same = left->sources[s] == right->sources[s];
         if (plan->actions[a].kind == OFF_RECOMPUTE && !same)
@@ -119,5 +119,5 @@ offrt_status off_planner_check(const off_plan *plan, const off_profile *profile,
     if (!status)
         status = compare_folded(plan, &split.profile, err);
     off_split_free(&split);
-    return status;
+    return status || !plan->fallback ? status : compare_folded(plan->fallback, profile, err);
 }

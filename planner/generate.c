@@ -5,7 +5,7 @@
 #include "planner/rewrite/casts.h"
 #include "planner/rewrite/cycles.h"
 #include "planner/rewrite/fold.h"
-#include "planner/search/host_plan.h"
+#include "planner/search/early_plan.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -203,6 +203,18 @@ static offrt_status plan_profile(void *context, const off_profile *profile, int6
     return status;
 }
 
+/* Only the first plan has a say in the limit and in a refusal. */
+static offrt_status plan_training(void *context, const off_profile *profile, int64_t host_bytes, off_plan *out,
+                                  offrt_error *err) {
+    OFF_TRY(plan_profile(context, profile, host_bytes, out, err));
+    request again = *(request *)context;
+    again.wanted = (limits){IN_BYTES, out->limit_bytes, host_bytes};
+    offrt_status status = off_early_plan(profile, plan_profile, &again, off_policy_early_share(again.policy), out, err);
+    if (status)
+        off_plan_free(out);
+    return status;
+}
+
 /* Replaces the plan with one for the casts so far. The plain run is the same for both. */
 static offrt_status plan_casts(request *r, const off_profile *profile, int64_t host_bytes, off_plan *plan,
                                offrt_error *err) {
@@ -287,8 +299,8 @@ static offrt_status plan_request(request *r, const off_profile *profile, off_pla
     if (inference)
         return plan_inference(r, profile, host_bytes, out, err);
     if (!r->host_update || on_cpu)
-        return plan_profile(r, profile, host_bytes, out, err);
-    off_host_request shares = {plan_profile, r, host_bytes, r->master, r->wanted.form == AT_LEAST, r->listener};
+        return plan_training(r, profile, host_bytes, out, err);
+    off_host_request shares = {plan_training, r, host_bytes, r->master, r->wanted.form == AT_LEAST, r->listener};
     return off_host_plan(profile, shares, out, err);
 }
 

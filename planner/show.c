@@ -15,6 +15,8 @@ typedef struct traffic {
     int64_t copies;
     int64_t recomputes, recomputed_bytes;
     double recompute_s;
+    int64_t reuses, reused_bytes;
+    double spared_s;
 } traffic;
 
 /* Sums for each kind of buffer, and then for all. */
@@ -24,15 +26,32 @@ static int64_t add_saturating(int64_t sum, int64_t bytes, int64_t times) {
     return bytes > (INT64_MAX - sum) / times ? INT64_MAX : sum + bytes * times;
 }
 
+static void count_reuse(const off_buffer *result, int32_t times, traffic *sum) {
+    sum->reuses += times;
+    sum->reused_bytes = add_saturating(sum->reused_bytes, result->size_bytes, times);
+    sum->spared_s += result->recipe.compute_s * times;
+}
+
+static bool is_dropped(const off_plan *plan, int32_t b) {
+    int32_t due = plan->step.buffers[b].born + plan->step.buffers[b].recipe.due_ticks;
+    for (int32_t a = plan->first_action[due]; a < plan->first_action[due + 1]; a++)
+        if (plan->actions[a].kind == OFF_RECOMPUTE && plan->actions[a].buffer == b)
+            return true;
+    return false;
+}
+
 static void sum_traffic(const off_plan *plan, traffic sums[ALL + 1]) {
     memset(sums, 0, (ALL + 1) * sizeof *sums);
     off_repeats repeats = off_plan_repeats(plan);
+    for (int32_t b = 0; b < plan->step.buffer_count; b++)
+        if (plan->step.buffers[b].recipe.by_script && !is_dropped(plan, b))
+            count_reuse(&plan->step.buffers[b], off_rounds_in(&repeats, plan->step.buffers[b].born), &sums[ALL]);
     for (int32_t t = 0; t < plan->step.tick_count; t++)
         for (int32_t a = plan->first_action[t]; a < plan->first_action[t + 1]; a++) {
             off_action action = plan->actions[a];
             const off_buffer *buffer = &plan->step.buffers[action.buffer];
             int32_t rounds = off_rounds_in(&repeats, t);
-            if (action.kind == OFF_RECOMPUTE) {
+            if (action.kind == OFF_RECOMPUTE && !buffer->recipe.by_script) {
                 sums[ALL].recomputes += rounds;
                 sums[ALL].recomputed_bytes = add_saturating(sums[ALL].recomputed_bytes, buffer->size_bytes, rounds);
                 sums[ALL].recompute_s += buffer->recipe.compute_s * rounds;
@@ -46,6 +65,13 @@ static void sum_traffic(const off_plan *plan, traffic sums[ALL + 1]) {
         }
 }
 
+static int64_t early_bytes(const off_plan *plan) {
+    int64_t bytes = 0;
+    for (const off_buffer *b = plan->step.buffers; b < plan->step.buffers + plan->step.buffer_count; b++)
+        bytes += b->early_tick && b->kind == OFFRT_PARAMETER ? b->size_bytes : 0;
+    return bytes;
+}
+
 offrt_status off_planner_print_json(const off_plan *plan, FILE *out, offrt_error *err) {
     traffic sums[ALL + 1];
     sum_traffic(plan, sums);
@@ -53,7 +79,9 @@ offrt_status off_planner_print_json(const off_plan *plan, FILE *out, offrt_error
     bool made = json_object_set_new(figures, "stored_bytes", json_integer(sums[ALL].bytes[OFF_OUT])) == 0 &&
                 json_object_set_new(figures, "fetched_bytes", json_integer(sums[ALL].bytes[OFF_IN])) == 0 &&
                 json_object_set_new(figures, "recomputed_bytes", json_integer(sums[ALL].recomputed_bytes)) == 0 &&
-                json_object_set_new(figures, "recompute_s", json_real(sums[ALL].recompute_s)) == 0;
+                json_object_set_new(figures, "recompute_s", json_real(sums[ALL].recompute_s)) == 0 &&
+                json_object_set_new(figures, "reused_bytes", json_integer(sums[ALL].reused_bytes)) == 0 &&
+                json_object_set_new(figures, "early_bytes", json_integer(early_bytes(plan))) == 0;
     bool printed = made && json_dumpf(figures, out, OFF_PLAN_JSON_FLAGS | JSON_INDENT(2)) == 0 && fputc('\n', out) >= 0;
     json_decref(figures);
     if (!made)
@@ -108,12 +136,19 @@ void off_planner_print_brief(const off_plan *plan, FILE *out) {
     fprintf(out, "Predicted step  %.3g s, %.2f times the plain %.3g s; stalls %.3g s; lower bound %.3g s\n",
             plan->predicted_step_s, ratio(plan->predicted_step_s, plan->plain_step_s), plan->plain_step_s,
             plan->predicted_stall_s, plan->lower_bound_s);
+    if (plan->fallback)
+        fprintf(out, "Early updates   %s of parameters, during backward; a step without them takes %.3g s\n",
+                off_size(early_bytes(plan)).text, plan->fallback->predicted_step_s);
     print_host_updates(plan, out);
     print_casts(&plan->step, out);
     if (sums[ALL].recomputes)
         fprintf(out, "Recomputed      %s in %lld activation%s, which takes %.3g s a step\n",
                 off_size(sums[ALL].recomputed_bytes).text, (long long)sums[ALL].recomputes,
                 sums[ALL].recomputes > 1 ? "s" : "", sums[ALL].recompute_s);
+    if (sums[ALL].reuses)
+        fprintf(out, "Reused          %s in %lld result%s of the script's checkpoints, which spares %.3g s a step\n",
+                off_size(sums[ALL].reused_bytes).text, (long long)sums[ALL].reuses, sums[ALL].reuses > 1 ? "s" : "",
+                sums[ALL].spared_s);
     if (!plan->tier_bytes[OFF_TIER_HOST] && !plan->tier_bytes[OFF_TIER_DISK]) {
         fputs("Nothing moves.\n", out);
         return;
@@ -196,7 +231,7 @@ static void print_chart(const off_plan *plan, const int64_t *plain_bytes, const 
             int64_t bytes = step->base_bytes + step->slack_bytes + step->ticks[t].unmanaged_bytes + plain_bytes[t];
             plain[column] = off_max(plain[column], bytes);
             planned[column] = off_max(planned[column], bytes + away_bytes[t]);
-            top_bytes = off_max(top_bytes, bytes);
+            top_bytes = off_max(top_bytes, off_max(bytes, planned[column]));
         }
         phases[column] = phase_letter(step, first);
     }
@@ -221,8 +256,13 @@ static offrt_status print_memory(const off_plan *plan, FILE *out, offrt_error *e
     OFF_TAKE(&pool, away, step->buffer_count);
     offrt_status status = pool.failed ? off_no_memory(err) : OFFRT_OK;
     if (!status) {
-        for (const off_buffer *buffer = step->buffers; buffer < step->buffers + step->buffer_count; buffer++)
+        for (const off_buffer *buffer = step->buffers; buffer < step->buffers + step->buffer_count; buffer++) {
             off_steps_add(plain_bytes, step->tick_count, buffer->born, buffer->span, buffer->size_bytes);
+            off_steps_add(plain_bytes, step->tick_count, buffer->born + 1, off_plain_absence(buffer),
+                          -buffer->size_bytes);
+            off_steps_add(away_bytes, step->tick_count, buffer->born + 1, off_plain_absence(buffer),
+                          buffer->size_bytes);
+        }
         subtract_absences(plan, away, away_bytes);
         off_steps_sum(plain_bytes, step->tick_count);
         off_steps_sum(away_bytes, step->tick_count);

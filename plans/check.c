@@ -17,7 +17,7 @@ typedef struct buffer_state {
 } buffer_state;
 
 /* In the order in which they happen around one tick's actions. */
-typedef enum event_kind { BIRTH, READ_STARTS, WRITE_STARTS, HOST_UPDATE, USE_ENDS, DEATH } event_kind;
+typedef enum event_kind { BIRTH, EARLY_UPDATE, READ_STARTS, WRITE_STARTS, HOST_UPDATE, USE_ENDS, DEATH } event_kind;
 
 typedef struct event {
     int32_t tick;
@@ -66,7 +66,7 @@ static void set_homed(replay *r, int32_t b, bool homed) {
     if (r->buffers[b].homed == homed)
         return;
     r->buffers[b].homed = homed;
-    r->home_bytes[tier] += (homed ? 1 : -1) * off_round_up(r->plan->step.buffers[b].size_bytes, OFF_HOME_ALIGN);
+    r->home_bytes[tier] += (homed ? 1 : -1) * off_home_bytes(&r->plan->step.buffers[b]);
     r->most_home_bytes[tier] = off_max(r->most_home_bytes[tier], r->home_bytes[tier]);
 }
 
@@ -111,6 +111,8 @@ static offrt_status run_drop(replay *r, int32_t b) {
 static offrt_status run_recompute(replay *r, int32_t b) {
     const off_recipe *recipe = &r->plan->step.buffers[b].recipe;
     OFF_TRY(require(r, r->buffers[b].now == DROPPED, b, "is recomputed although it was not dropped"));
+    OFF_TRY(require(r, !recipe->by_script || r->tick == r->plan->step.buffers[b].born + recipe->due_ticks, b,
+                    "is recomputed before the script does that"));
     for (int32_t s = 0; s < recipe->source_count; s++)
         OFF_TRY(require(r, is_usable(r->buffers[recipe->sources[s]].now), recipe->sources[s],
                         "is read by a recipe while it is away, dropped or being fetched"));
@@ -150,7 +152,10 @@ static offrt_status run_action(replay *r, off_action action) {
     case OFF_RECOMPUTE:
         return run_recompute(r, b);
     default:
-        OFF_TRY(require(r, state->now == FETCHING, b, "is waited for without a fetch"));
+        OFF_TRY(require(r,
+                        state->now == FETCHING ||
+                            (state->now == STORING && r->tick && r->tick == r->plan->step.buffers[b].early_tick),
+                        b, "is waited for without a fetch"));
         move(r, b, RESIDENT);
         return OFFRT_OK;
     }
@@ -173,6 +178,8 @@ static offrt_status run_event(replay *r, const event *e) {
         OFF_TRY(require(r, state->now != DROPPED, b, "is used before it is recomputed"));
         OFF_TRY(require(r, state->now != FETCHING, b, "is used before its fetch is waited for"));
         return require(r, state->now != STORING || !state->writing, b, "is written while it is being stored");
+    case EARLY_UPDATE:
+        return require(r, !state->stale, b, "is updated early although its home is stale");
     case HOST_UPDATE:
         return require(r, state->now == AWAY, b, "is updated on the host while it is not away");
     case USE_ENDS:
@@ -259,6 +266,8 @@ static bool list_events(replay *r) {
             *next++ = (event){buffer->born, BIRTH, b};
             *next++ = (event){(buffer->born + buffer->span - 1) % step->tick_count, DEATH, b};
         }
+        if (buffer->early_tick)
+            *next++ = (event){buffer->early_tick, EARLY_UPDATE, b};
         if (buffer->updated_on_host)
             *next++ = (event){buffer->host_tick, HOST_UPDATE, b};
         for (int32_t u = 0; u < buffer->use_count; u++) {
@@ -275,6 +284,8 @@ static const char *fault_in_tier(const off_plan *plan, int32_t b, bool has_trans
     const off_buffer *buffer = &plan->step.buffers[b];
     if (buffer->updated_on_host && plan->tiers[b] != OFF_TIER_HOST)
         return "is updated on the host, but has no home there";
+    if (buffer->early_tick && plan->step.device == OFF_DEVICE_CUDA && plan->tiers[b] != OFF_TIER_HOST)
+        return "is updated early, but has no home in the host tier";
     if (buffer->cast && plan->tiers[buffer->cast_of] == OFF_NO_TIER)
         return "is the cast of a buffer that has no home";
     if (plan->tiers[b] == OFF_NO_TIER)
@@ -341,10 +352,26 @@ static offrt_status run_replay(replay *r) {
     return check_totals(r);
 }
 
-offrt_status off_plan_check(const off_plan *plan, offrt_error *err) {
+static offrt_status check_alone(const off_plan *plan, offrt_error *err) {
     replay r = {.plan = plan, .err = err, .buffers = calloc((size_t)plan->step.buffer_count + 1, sizeof *r.buffers)};
     offrt_status status = r.buffers && list_events(&r) ? run_replay(&r) : off_no_memory(err);
     free(r.buffers);
     free(r.events);
     return status;
+}
+
+offrt_status off_plan_check(const off_plan *plan, offrt_error *err) {
+    const off_plan *other = plan->fallback;
+    OFF_TRY(check_alone(plan, err));
+    if (!other)
+        return OFFRT_OK;
+    bool alike = other->step.device == plan->step.device && other->step.tick_count == plan->step.tick_count &&
+                 !plan->step.inference && !other->step.inference && other->limit_bytes == plan->limit_bytes;
+    for (int32_t b = 0; alike && b < other->step.buffer_count; b++)
+        alike = !other->step.buffers[b].early_tick;
+    if (!alike)
+        return off_fail(err, OFFRT_INVALID, "its fallback has early updates, or another device, limit or step");
+    offrt_error fault;
+    offrt_status status = check_alone(other, &fault);
+    return status ? off_fail(err, status, "in its fallback, %.900s", fault.message) : OFFRT_OK;
 }

@@ -30,13 +30,16 @@ const off_plan_field off_plan_time_fields[OFF_PLAN_TIME_FIELDS] = {
     {"lower_bound_s", offsetof(off_plan, lower_bound_s)},
 };
 
-void off_plan_free(off_plan *plan) {
+void off_plan_free(off_plan *plan) { // NOLINT(misc-no-recursion): a fallback has none
     bool large = plan->step.tick_count >= TICKS_WORTH_A_TRIM;
     off_step_free(&plan->step);
     free(plan->tiers);
     free(plan->actions);
     free(plan->first_action);
     free(plan->policy);
+    if (plan->fallback)
+        off_plan_free(plan->fallback);
+    free(plan->fallback);
     memset(plan, 0, sizeof *plan);
     /* Its many small blocks would stay resident, and count against the limit of the process that read it. */
     if (large)

@@ -6,14 +6,15 @@
 
 #include <stddef.h>
 
-#define OFF_PLAN_VERSION 1
+#define OFF_PLAN_VERSION 2
 
 /* A tick's actions run in order, before its interval starts and after any buffer born at that tick has appeared. */
 typedef enum off_action_kind {
     OFF_STORE,   /* start copying to the home; the buffer stays on the device, and may be read but not written */
     OFF_RELEASE, /* wait for any store, and free the device block; the home must be up to date */
     OFF_FETCH,   /* allocate a device block and start copying from the home */
-    OFF_WAIT,    /* wait for the fetch: the buffer is usable from here on */
+    /* Wait for the fetch: the buffer is usable from here on. At its early tick, also for its store. */
+    OFF_WAIT,
     /* Free the block of an activation that has a recipe, with no copy made. Only in the gap that the recipe serves. */
     OFF_DROP,
     /* Allocate a block for a dropped activation and run its recipe, on the compute stream. Its sources must be usable
@@ -64,8 +65,17 @@ typedef struct off_plan {
     double predicted_stall_s;
     double plain_step_s;
     double lower_bound_s;
-    char *policy; /* its name and settings, for people */
+    double compute_s; /* for which the device is busy; 0 if the plan does not say */
+    char *policy;     /* its name and settings, for people */
+    /* With early updates: the plan for the same ticks and limits without any, for while the script defeats them. */
+    struct off_plan *fallback;
 } off_plan;
+
+/* The higher of its own and its fallback's. */
+static inline int64_t off_plan_peak_bytes(const off_plan *plan) {
+    int64_t other_bytes = plan->fallback ? plan->fallback->predicted_peak_bytes : 0;
+    return other_bytes > plan->predicted_peak_bytes ? other_bytes : plan->predicted_peak_bytes;
+}
 
 /* Its repeat, or its step's cycles. What is said of the repeat above holds for each. */
 static inline off_repeats off_plan_repeats(const off_plan *plan) {

@@ -88,6 +88,8 @@ static offrt_status take_recipe(reader *r, off_outline *parent, off_recipe *reci
     OFF_TRY(off_take_integer(r->s, &object, "scratch_bytes", 0, OFF_MAX_BYTES, &recipe->scratch_bytes));
     OFF_TRY(off_take_seconds(r->s, &object, "compute_s", &recipe->compute_s));
     OFF_TRY(off_take_seconds(r->s, &object, "host_s", &recipe->host_s));
+    if (off_outline_find(&object, "by_script"))
+        OFF_TRY(off_take_flag(r->s, &object, "by_script", &recipe->by_script));
     return off_no_other_keys(r->s, &object);
 }
 
@@ -123,6 +125,8 @@ static offrt_status read_buffer(reader *r, off_extent item, int32_t index, void 
     buffer->updated_on_host = off_outline_find(&object, "host_tick") != NULL;
     if (buffer->updated_on_host)
         OFF_TRY(off_take_index(r->s, &object, "host_tick", 0, tick_count - 1, &buffer->host_tick));
+    if (off_outline_find(&object, "early_tick"))
+        OFF_TRY(off_take_index(r->s, &object, "early_tick", 1, tick_count - 1, &buffer->early_tick));
     if (off_outline_find(&object, "tier"))
         OFF_TRY(off_take_name(r->s, &object, "tier", off_tier_names, OFF_TIERS, &tier));
     r->plan->tiers[index] = (int8_t)tier;
@@ -211,7 +215,8 @@ static offrt_status take_figures(reader *r, off_outline *top) {
         OFF_TRY(off_take_integer(r->s, top, f->key, 0, OFF_MAX_BYTES << 9, (int64_t *)(plan + f->offset)));
     for (const off_plan_field *f = off_plan_time_fields; f < off_plan_time_fields + OFF_PLAN_TIME_FIELDS; f++)
         OFF_TRY(off_take_seconds(r->s, top, f->key, (double *)(plan + f->offset)));
-    return OFFRT_OK;
+    return off_outline_find(top, "compute_s") ? off_take_seconds(r->s, top, "compute_s", &r->plan->compute_s)
+                                              : OFFRT_OK;
 }
 
 static offrt_status read_repeat(reader *r, off_extent value, const char *what, off_repeat *repeat) {
@@ -258,30 +263,27 @@ static offrt_status take_host_update(reader *r, off_outline *top) {
     return take_bytes_if_any(r, top, "host_state_bytes", &r->plan->host_state_bytes);
 }
 
-static offrt_status read_top(reader *r) {
+static offrt_status read_top(reader *r, off_outline *top) {
     off_step *step = &r->plan->step;
-    off_outline top;
-    OFF_TRY(open_top(r->s, &top));
-    OFF_TRY(take_version(r->s, &top));
-    OFF_TRY(take_figures(r, &top));
-    OFF_TRY(off_take_list(r->s, &top, "model", 0, OFF_MAX_BUFFERS, &r->model));
-    OFF_TRY(off_take_list(r->s, &top, "buffers", 0, OFF_MAX_BUFFERS, &r->buffers));
-    OFF_TRY(off_take_list(r->s, &top, "ticks", 1, OFF_MAX_TICKS, &r->ticks));
+    OFF_TRY(take_figures(r, top));
+    OFF_TRY(off_take_list(r->s, top, "model", 0, OFF_MAX_BUFFERS, &r->model));
+    OFF_TRY(off_take_list(r->s, top, "buffers", 0, OFF_MAX_BUFFERS, &r->buffers));
+    OFF_TRY(off_take_list(r->s, top, "ticks", 1, OFF_MAX_TICKS, &r->ticks));
     step->model_count = r->model.count;
     step->buffer_count = r->buffers.count;
     step->tick_count = r->ticks.count;
-    if (off_outline_find(&top, "inference"))
-        OFF_TRY(take_inference(r, &top));
-    if (off_outline_find(&top, "repeat"))
-        OFF_TRY(take_repeat(r, &top));
-    OFF_TRY(take_host_update(r, &top));
-    return off_no_other_keys(r->s, &top);
+    if (off_outline_find(top, "inference"))
+        OFF_TRY(take_inference(r, top));
+    if (off_outline_find(top, "repeat"))
+        OFF_TRY(take_repeat(r, top));
+    OFF_TRY(take_host_update(r, top));
+    return off_no_other_keys(r->s, top);
 }
 
-static offrt_status read_plan(reader *r) {
+static offrt_status read_plan(reader *r, off_outline *top) {
     off_plan *plan = r->plan;
     off_step *step = &plan->step;
-    OFF_TRY(read_top(r));
+    OFF_TRY(read_top(r, top));
     step->model = calloc((size_t)step->model_count + 1, sizeof *step->model);
     step->buffers = calloc((size_t)step->buffer_count + 1, sizeof *step->buffers);
     step->ticks = calloc((size_t)step->tick_count + 1, sizeof *step->ticks);
@@ -299,12 +301,28 @@ static offrt_status read_plan(reader *r) {
     return status ? off_fail(r->s->err, status, "%s: %s; %s", r->s->path, fault.message, r->s->remedy) : OFFRT_OK;
 }
 
+static offrt_status read_file(off_scanner *s, off_plan *plan) {
+    off_outline top;
+    off_extent fallback = {0};
+    OFF_TRY(open_top(s, &top));
+    OFF_TRY(take_version(s, &top));
+    if (off_outline_find(&top, "fallback"))
+        OFF_TRY(off_take(s, &top, "fallback", &fallback));
+    OFF_TRY(read_plan(&(reader){.s = s, .plan = plan}, &top));
+    if (!fallback.first)
+        return OFFRT_OK;
+    if (!(plan->fallback = calloc(1, sizeof *plan->fallback)))
+        return off_no_memory(s->err);
+    OFF_TRY(off_to_object(s, fallback, "fallback", &top));
+    return read_plan(&(reader){.s = s, .plan = plan->fallback}, &top);
+}
+
 offrt_status off_plan_read(const char *path, off_plan *out, offrt_error *err) {
     *out = (off_plan){0};
     off_scanner scanner = {.path = path, .remedy = "make the plan again with `offplan generate`", .err = err};
     offrt_status status = off_scan_open(&scanner);
     if (!status)
-        status = read_plan(&(reader){.s = &scanner, .plan = out});
+        status = read_file(&scanner, out);
     off_scan_close(&scanner);
     if (status)
         off_plan_free(out);

@@ -36,6 +36,8 @@ json_t *off_plan_figures(const off_plan *plan) {
         const off_plan_field *field = &off_plan_time_fields[f];
         object = with_key(object, field->key, json_real(*(const double *)((const char *)plan + field->offset)));
     }
+    if (plan->compute_s > 0)
+        object = with_key(object, "compute_s", json_real(plan->compute_s));
     if (plan->step.inference)
         object = with_key(object, "inference", json_true());
     object = with_nonzero(object, "host_state_bytes", plan->host_state_bytes);
@@ -50,9 +52,10 @@ static json_t *recipe_object(const off_recipe *recipe) {
     json_t *sources = json_array();
     for (int32_t s = 0; s < recipe->source_count; s++)
         sources = with_item(sources, json_integer(recipe->sources[s]));
-    return json_pack("{si si so sI sf sf}", "lead_ticks", recipe->lead_ticks, "due_ticks", recipe->due_ticks, "sources",
-                     sources, "scratch_bytes", (json_int_t)recipe->scratch_bytes, "compute_s", recipe->compute_s,
-                     "host_s", recipe->host_s);
+    json_t *object = json_pack("{si si so sI sf sf}", "lead_ticks", recipe->lead_ticks, "due_ticks", recipe->due_ticks,
+                               "sources", sources, "scratch_bytes", (json_int_t)recipe->scratch_bytes, "compute_s",
+                               recipe->compute_s, "host_s", recipe->host_s);
+    return recipe->by_script ? with_key(object, "by_script", json_true()) : object;
 }
 
 static json_t *buffer_line(const off_plan *plan, int32_t b) {
@@ -72,6 +75,7 @@ static json_t *buffer_line(const off_plan *plan, int32_t b) {
             with_key(line, "cast", json_pack("{si ss}", "of", buffer->cast_of, "dtype", off_cast_names[buffer->cast]));
     if (buffer->updated_on_host)
         line = with_key(line, "host_tick", json_integer(buffer->host_tick));
+    line = with_nonzero(line, "early_tick", buffer->early_tick);
     if (plan->tiers[b] != OFF_NO_TIER)
         line = with_key(line, "tier", json_string(off_tier_names[plan->tiers[b]]));
     return line;
@@ -103,7 +107,7 @@ static json_t *cycle_list(const off_repeats *cycles) {
     return list;
 }
 
-static bool print_figures(const off_plan *plan, FILE *out) {
+static bool print_figures(const off_plan *plan, const char *separator, FILE *out) {
     json_t *figures = off_plan_figures(plan), *value;
     if (plan->repeat_count)
         figures = with_key(figures, "repeat", repeat_object(off_plan_repeats(plan).items[0]));
@@ -112,7 +116,8 @@ static bool print_figures(const off_plan *plan, FILE *out) {
     bool printed = figures != NULL;
     const char *key;
     json_object_foreach(figures, key, value) {
-        fprintf(out, ",\n  \"%s\": ", key);
+        fprintf(out, "%s\n  \"%s\": ", separator, key);
+        separator = ",";
         printed = printed && json_dumpf(value, out, OFF_PLAN_JSON_FLAGS) == 0;
     }
     json_decref(figures);
@@ -133,6 +138,12 @@ static bool print_list(const off_plan *plan, const char *key, int32_t count,
     return printed;
 }
 
+static bool print_plan(const off_plan *plan, const char *opening, FILE *out) {
+    return print_figures(plan, opening, out) && print_list(plan, "model", plan->step.model_count, model_line, out) &&
+           print_list(plan, "buffers", plan->step.buffer_count, buffer_line, out) &&
+           print_list(plan, "ticks", plan->step.tick_count, tick_line, out);
+}
+
 offrt_status off_plan_write(const off_plan *plan, const char *path, offrt_error *err) {
     char *text = NULL;
     size_t size_bytes = 0;
@@ -140,10 +151,9 @@ offrt_status off_plan_write(const off_plan *plan, const char *path, offrt_error 
     if (!out)
         return off_no_memory(err);
     fprintf(out, "{\n  \"format\": \"%s\",\n  \"version\": %d", OFF_PLAN_FORMAT, OFF_PLAN_VERSION);
-    bool encoded = print_figures(plan, out) && print_list(plan, "model", plan->step.model_count, model_line, out) &&
-                   print_list(plan, "buffers", plan->step.buffer_count, buffer_line, out) &&
-                   print_list(plan, "ticks", plan->step.tick_count, tick_line, out);
-    fputs("\n}\n", out);
+    bool encoded =
+        print_plan(plan, ",", out) && (!plan->fallback || print_plan(plan->fallback, ",\n  \"fallback\": {", out));
+    fputs(plan->fallback ? "\n  }\n}\n" : "\n}\n", out);
     bool complete = !ferror(out);
     offrt_status status;
     if (fclose(out) != 0 || !complete)

@@ -45,10 +45,9 @@ static void watch(void *context, int32_t tick, int32_t action, double start_s, d
 }
 
 static offrt_status play(off_problem *problem, off_script script, off_course *out, offrt_error *err) {
-    if (!script.first_action && !OFF_TAKE(&problem->pool, script.first_action, problem->tick_count))
-        return off_no_memory(err);
     /* The simulator has room for a few actions to a gap, and a plan written by hand may have more. */
-    problem->most_actions = (int32_t)off_max(problem->most_actions, script.first_action[problem->tick_count]);
+    if (script.first_action)
+        problem->most_actions = (int32_t)off_max(problem->most_actions, script.first_action[problem->tick_count]);
     off_simulator *simulator = off_simulator_new(problem, &problem->pool);
     if (problem->pool.failed)
         return off_no_memory(err);

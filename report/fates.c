@@ -26,7 +26,7 @@ typedef struct finder {
 } finder;
 
 off_fate off_fate_of(off_reason reason) {
-    return reason < OFF_MOVED_UNUSED      ? OFF_KEPT
+    return reason < OFF_MOVED_RESULT      ? OFF_KEPT
            : reason < OFF_RECOMPUTED_IDLE ? OFF_MOVED
            : reason < OFF_UPDATED_ON_HOST ? OFF_RECOMPUTED
                                           : OFF_ON_HOST;
@@ -90,6 +90,10 @@ static off_reason reason_for(const finder *f, int32_t b, bool idles) {
     const facts *known = &f->facts[b];
     if (buffer->updated_on_host)
         return OFF_UPDATED_ON_HOST;
+    if (buffer->recipe.by_script)
+        return known->recomputed                           ? OFF_RECOMPUTED_BY_SCRIPT
+               : f->subject->plan->tiers[b] == OFF_NO_TIER ? OFF_KEPT_RESULT
+                                                           : OFF_MOVED_RESULT;
     if (known->recomputed)
         return OFF_RECOMPUTED_IDLE;
     if (f->subject->plan->tiers[b] != OFF_NO_TIER) {

@@ -17,10 +17,13 @@ typedef enum off_reason {
     OFF_KEPT_NO_RELIEF,  /* not idle in any interval that would be over the limit */
     OFF_KEPT_SHORT_GAP,  /* idle for less than a copy out and back */
     OFF_KEPT_ROOM,       /* others make the room */
+    OFF_KEPT_RESULT,     /* of a call within a checkpoint, which the script then need not repeat */
+    OFF_MOVED_RESULT,    /* likewise */
     OFF_MOVED_UNUSED,    /* the step never touches it */
     OFF_MOVED_STALLS,    /* compute waits for its copies */
     OFF_MOVED_IDLE,      /* it does not, or there are no times to tell */
     OFF_RECOMPUTED_IDLE, /* whether or not it also moves */
+    OFF_RECOMPUTED_BY_SCRIPT,
     OFF_UPDATED_ON_HOST,
     OFF_REASONS
 } off_reason;

@@ -37,7 +37,12 @@ static void print_recipes(const off_fate_row *row, bool any_recipes, FILE *out) 
         fputs(any_recipes && row->kind == OFFRT_ACTIVATION ? " No recipe." : "", out);
         return;
     }
-    fputs(row->reason == OFF_RECOMPUTED_IDLE ? " A recipe takes " : " A recipe would take ", out);
+    bool is_result =
+        row->reason == OFF_KEPT_RESULT || row->reason == OFF_MOVED_RESULT || row->reason == OFF_RECOMPUTED_BY_SCRIPT;
+    fputs(is_result                            ? " The call takes "
+          : row->reason == OFF_RECOMPUTED_IDLE ? " A recipe takes "
+                                               : " A recipe would take ",
+          out);
     print_times(row->recipe_s, out);
     if (row->recipe_count < row->count)
         fprintf(out, ", for the %d with one", row->recipe_count);
@@ -51,6 +56,9 @@ static const char *verdict_of(const off_fate_row *row, bool timed) {
         [OFF_KEPT_NO_RELIEF] = "Idle only where everything fits anyway.",
         [OFF_KEPT_SHORT_GAP] = "The gap is shorter than the copies.",
         [OFF_KEPT_ROOM] = "The limit is met without it.",
+        [OFF_KEPT_RESULT] = "Reused: the script's checkpoint need not compute it again.",
+        [OFF_MOVED_RESULT] = "Reused: the script's checkpoint need not compute it again.",
+        [OFF_RECOMPUTED_BY_SCRIPT] = "Left to the script's checkpoint, as in a plain run.",
         [OFF_MOVED_UNUSED] = "The step never uses it, so it stays away.",
         [OFF_MOVED_STALLS] = "Compute waits for the copies.",
         [OFF_MOVED_IDLE] = "Compute never waits for it.",

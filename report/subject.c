@@ -44,12 +44,15 @@ static void sum_footprints(off_side *side, int64_t *totals) {
 }
 
 /* `plan` is NULL if nothing moves. */
-static void count_bytes(off_side *side, const off_plan *plan, bool *away, int64_t *totals) {
+static void count_bytes(off_side *side, const off_plan *plan, bool is_plain, bool *away, int64_t *totals) {
     const off_step *step = side->step;
     for (int kind = 0; kind < OFF_BUFFER_KINDS; kind++)
         memset(side->bytes[kind], 0, ((size_t)step->tick_count + 1) * sizeof(int64_t));
     for (const off_buffer *buffer = step->buffers; buffer < step->buffers + step->buffer_count; buffer++)
         off_steps_add(side->bytes[buffer->kind], step->tick_count, buffer->born, buffer->span, buffer->size_bytes);
+    for (const off_buffer *buffer = step->buffers; is_plain && buffer < step->buffers + step->buffer_count; buffer++)
+        off_steps_add(side->bytes[buffer->kind], step->tick_count, buffer->born + 1, off_plain_absence(buffer),
+                      -buffer->size_bytes);
     if (plan)
         subtract_absences(plan, away, side);
     for (int kind = 0; kind < OFF_BUFFER_KINDS; kind++)
@@ -89,8 +92,8 @@ static offrt_status fill_side(off_subject *subject, off_side *side, offrt_error 
         OFF_TAKE(&subject->pool, side->bytes[part], ticks);
     if (subject->pool.failed)
         return off_no_memory(err);
-    count_bytes(side, NULL, away, side->unmoved_bytes);
-    count_bytes(side, followed, away, side->total_bytes);
+    count_bytes(side, NULL, !followed, away, side->unmoved_bytes);
+    count_bytes(side, followed, !followed, away, side->total_bytes);
     find_tasks(side);
     return side->profile ? off_course_simulate(side->profile, followed, &side->course, err)
                          : off_course_count(subject->plan, followed != NULL, &side->course, err);
@@ -132,8 +135,11 @@ void off_sum_actions(const off_plan *plan, int64_t bytes[OFF_ACTION_KINDS]) {
     off_repeats repeats = off_plan_repeats(plan);
     for (int32_t t = 0; t < plan->step.tick_count; t++) {
         double rounds = off_rounds_in(&repeats, t);
-        for (int32_t a = plan->first_action[t]; a < plan->first_action[t + 1]; a++)
-            sums[plan->actions[a].kind] += rounds * (double)plan->step.buffers[plan->actions[a].buffer].size_bytes;
+        for (int32_t a = plan->first_action[t]; a < plan->first_action[t + 1]; a++) {
+            const off_buffer *buffer = &plan->step.buffers[plan->actions[a].buffer];
+            bool is_scripts_own = buffer->recipe.by_script && plan->actions[a].kind >= OFF_DROP;
+            sums[plan->actions[a].kind] += is_scripts_own ? 0 : rounds * (double)buffer->size_bytes;
+        }
     }
     for (int kind = 0; kind < OFF_ACTION_KINDS; kind++)
         bytes[kind] = sums[kind] < (double)INT64_MAX ? (int64_t)sums[kind] : INT64_MAX;

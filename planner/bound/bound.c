@@ -79,8 +79,7 @@ static void choose_units(program *p) {
     const off_problem *problem = p->problem;
     const off_profile *profile = problem->profile;
     double extra_s = 0, bytes = 1;
-    for (int32_t t = 0; t < problem->tick_count; t++)
-        p->compute_s += profile->intervals[t].compute_s * off_rounds_at(problem, t);
+    p->compute_s = off_compute_s(problem);
     for (const off_buffer *b = profile->step.buffers; b < profile->step.buffers + profile->step.buffer_count; b++) {
         bytes += (double)b->size_bytes;
         extra_s += b->recipe.compute_s * off_rounds_at(problem, b->born);
@@ -124,8 +123,8 @@ static void add_tier_rows(program *p, int tier) {
 
 static void add_rows(program *p, int64_t limit_bytes) {
     for (int64_t k = 0, before = 0; k < p->probes; k++) {
-        int64_t room_bytes = off_min(limit_bytes - p->problem->plain_bytes[p->coarse.probes[k]],
-                                     (int64_t)(p->all_bytes * p->unit_bytes));
+        int64_t room_bytes =
+            off_min(limit_bytes - p->problem->full_bytes[p->coarse.probes[k]], (int64_t)(p->all_bytes * p->unit_bytes));
         off_lp_add_row(&p->lp, (double)(room_bytes - before) / p->unit_bytes);
         before = room_bytes;
     }

@@ -11,7 +11,7 @@ static void find_floor(const off_problem *problem, int64_t *bytes) {
         off_steps_add(bytes, problem->tick_count, gap->first, gap->length, -off_gap_bytes(problem, gap));
     off_steps_sum(bytes, problem->tick_count);
     for (int32_t t = 0; t < problem->tick_count; t++)
-        bytes[t] += problem->plain_bytes[t];
+        bytes[t] += problem->full_bytes[t];
 }
 
 /* Each tick's share of the step: half by its compute, and half by the bytes whose gaps it ends or starts. */
@@ -32,13 +32,13 @@ static void weigh_ticks(const off_problem *problem, double *shares) {
 /* Marks the fullest interval of each equal share of the step. No segment may straddle an end of the repeat. */
 static void mark_probes(const off_problem *problem, int32_t wanted, const int64_t *floor_bytes, const double *shares,
                         int32_t *marks) {
-    const int64_t *plain_bytes = problem->plain_bytes;
+    const int64_t *full_bytes = problem->full_bytes;
     int32_t fullest = 0, peak = 0, tightest = 0;
     double share = 0;
     for (int32_t t = 0; t < problem->tick_count; t++) {
-        peak = plain_bytes[t] > plain_bytes[peak] ? t : peak;
+        peak = full_bytes[t] > full_bytes[peak] ? t : peak;
         tightest = floor_bytes[t] > floor_bytes[tightest] ? t : tightest;
-        fullest = plain_bytes[t] + floor_bytes[t] > plain_bytes[fullest] + floor_bytes[fullest] ? t : fullest;
+        fullest = full_bytes[t] + floor_bytes[t] > full_bytes[fullest] + floor_bytes[fullest] ? t : fullest;
         share += shares[t];
         if (share * wanted < 1 && problem->tick_count > wanted)
             continue;
@@ -73,7 +73,8 @@ static int32_t probe_after(const off_coarse *c, int32_t position) {
     return c->probe_after[tick] + (position - tick) / c->problem->tick_count * c->probe_count;
 }
 
-/* A recipe runs no sooner than the first tick in its gap at which any recipe is due. */
+/* A recipe runs no sooner than the first tick in its gap at which any recipe is due, and the script repeats no call
+ * early. */
 static bool mark_early_recipes(off_coarse *c, off_pool *pool) {
     const off_problem *problem = c->problem;
     int32_t *next_due;
@@ -81,14 +82,14 @@ static bool mark_early_recipes(off_coarse *c, off_pool *pool) {
     if (!OFF_TAKE(pool, next_due, problem->tick_count) || !OFF_TAKE(pool, windows, c->probe_count))
         return false;
     for (int32_t b = 0; b < problem->profile->step.buffer_count; b++)
-        if (problem->recipe_gaps[b] >= 0) {
+        if (problem->recipe_gaps[b] >= 0 && !off_is_result(problem, b)) {
             const off_gap *gap = &problem->gaps[problem->recipe_gaps[b]];
             next_due[gap->first + gap->length] = gap->first + gap->length;
         }
     for (int32_t t = problem->tick_count - 1; t >= 0; t--)
         next_due[t] = next_due[t] ? t : next_due[t + 1];
     for (int32_t b = 0; b < problem->profile->step.buffer_count; b++)
-        if (problem->recipe_gaps[b] >= 0) {
+        if (problem->recipe_gaps[b] >= 0 && !off_is_result(problem, b)) {
             const off_gap *gap = &problem->gaps[problem->recipe_gaps[b]];
             windows[c->probe_after[next_due[gap->first]]]++;
             windows[c->probe_after[gap->first + gap->length]]--;
@@ -125,6 +126,8 @@ static int32_t rank_of(double seconds) {
 static void set_choices(const off_problem *problem, int32_t g, const off_goal *obeyed, off_span *span) {
     const off_gap *gap = &problem->gaps[g];
     off_rule rule = obeyed || gap->forced ? gap->rule : OFF_OPEN;
+    rule =
+        obeyed && problem->recipe_gaps[gap->buffer] == g && off_must_recompute(problem, gap->buffer) ? OFF_REDO : rule;
     int demanded = obeyed || gap->forced ? (int)problem->tier_rules[gap->buffer] : OFF_NO_TIER;
     for (int tier = 0; tier < OFF_TIERS && (rule == OFF_OPEN || rule == OFF_GO); tier++)
         if (off_tier_takes(problem->profile, (off_tier)tier, problem->profile->step.buffers[gap->buffer].kind) &&
@@ -260,7 +263,7 @@ bool off_coarsen(off_coarse *coarse, const off_problem *problem, int32_t probe_c
     find_floor(problem, floor_bytes);
     if (!choose_probes(c, probe_count, floor_bytes, pool) || !mark_early_recipes(c, pool))
         return false;
-    charge_fullest(c, problem->plain_bytes);
+    charge_fullest(c, problem->full_bytes);
     charge_fullest(c, floor_bytes);
     for (int32_t b = 0; b < problem->profile->step.buffer_count; b++) {
         int32_t first = c->span_count;

@@ -11,18 +11,22 @@ static bool reads_a_matrix(const off_step *step, const off_recipe *recipe) {
     return false;
 }
 
+static bool has_own_recipe(const off_problem *problem, int32_t b) {
+    return problem->recipe_gaps[b] >= 0 && !off_is_result(problem, b);
+}
+
 static void mark_cheap(off_problem *problem) {
     const off_step *step = &problem->profile->step;
     double bytes = 0, seconds = 0;
     for (int32_t b = 0; b < step->buffer_count; b++)
-        if (problem->recipe_gaps[b] >= 0) {
+        if (has_own_recipe(problem, b)) {
             problem->grains[b] = OFF_ANY_RECIPE;
             bytes += (double)step->buffers[b].size_bytes;
             seconds += step->buffers[b].recipe.compute_s;
         }
     for (int32_t b = 0; b < step->buffer_count; b++) {
         const off_buffer *buffer = &step->buffers[b];
-        if (problem->recipe_gaps[b] >= 0 && !reads_a_matrix(step, &buffer->recipe) &&
+        if (has_own_recipe(problem, b) && !reads_a_matrix(step, &buffer->recipe) &&
             buffer->recipe.compute_s * bytes <= seconds * (double)buffer->size_bytes)
             problem->grains[b] |= OFF_CHEAP;
     }
@@ -53,7 +57,7 @@ static void mark_inner(off_problem *problem, const int32_t *visits) {
     const off_step *step = &problem->profile->step;
     for (int32_t b = 0; b < step->buffer_count; b++) {
         const off_buffer *buffer = &step->buffers[b];
-        if (problem->recipe_gaps[b] >= 0 && visits[buffer->born] &&
+        if (has_own_recipe(problem, b) && visits[buffer->born] &&
             visits[buffer->born] == visits[buffer->born - buffer->recipe.lead_ticks])
             problem->grains[b] |= OFF_INNER;
     }

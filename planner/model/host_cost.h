@@ -10,6 +10,7 @@
 
 #define OFF_TICK_HOST_S 20e-6
 #define OFF_ACTION_HOST_S 25e-6
+#define OFF_EARLY_HOST_S 60e-6 /* for each parameter and state that is updated early */
 #define OFF_DROP_HOST_S 100e-6
 #define OFF_TAPE_HOST_S 12e-6 /* for each tick of a plan that recomputes anything */
 /* A full heap has no hole for a temporary this large, and maps scattered chunks for it. */
@@ -28,9 +29,9 @@ static inline double off_host_burden_s(double step_s, double host_s) {
     return 2 * fmax(host_s - fmax(step_s / 4, OFF_FREE_HOST_S), 0);
 }
 
-/* Noting its calls in the forward pass takes about as long as repeating them. */
+/* Noting its calls in the forward pass takes about as long as repeating them. The script's own repeats run anyway. */
 static inline double off_recipe_host_s(const off_step *step, const off_recipe *recipe) {
-    return recipe->host_s + off_host_cost_s(step, recipe->host_s + OFF_DROP_HOST_S);
+    return recipe->by_script ? 0 : recipe->host_s + off_host_cost_s(step, recipe->host_s + OFF_DROP_HOST_S);
 }
 
 #endif

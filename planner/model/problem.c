@@ -2,6 +2,8 @@
 
 #include "planner/model/grains.h"
 
+#include <string.h>
+
 bool off_tier_takes(const off_profile *profile, off_tier tier, offrt_buffer_kind kind) {
     const off_link *link = &profile->links[tier];
     if (!(link->bytes_per_s[OFF_OUT] > 0 && link->bytes_per_s[OFF_IN] > 0))
@@ -53,13 +55,22 @@ static void add_gaps(off_problem *problem, int32_t b) {
             version = problem->version_count++;
             written_at = first;
         }
-        if (end == first)
-            continue;
-        off_gap *gap = add_gap(problem, b, first, end - first);
-        gap->after_use = u % uses;
-        gap->fetched = !dies;
-        gap->version = version;
-        gap->store_from = version < 0 ? 0 : written_at - first;
+        if (end > first) {
+            off_gap *gap = add_gap(problem, b, first, end - first);
+            gap->after_use = u % uses;
+            gap->fetched = !dies;
+            gap->version = version;
+            gap->store_from = version < 0 ? 0 : written_at - first;
+        }
+        if (buffer->early_tick && end % ticks == buffer->early_tick) {
+            off_gap *gap = add_gap(problem, b, end, 0);
+            gap->after_use = u % uses;
+            gap->settles = gap->forced = true;
+            gap->rule = OFF_GO;
+            gap->version = version;
+            gap->store_from = written_at - end;
+            gap->release_until = 0;
+        }
     }
 }
 
@@ -139,7 +150,7 @@ static void tie_gaps(off_problem *problem, off_repeat repeat, const off_buffer *
 }
 
 static bool usable(const off_gap *gap) {
-    return gap->length > 0 && gap->release_until >= 0 && gap->store_until >= gap->store_from;
+    return (gap->length > 0 || gap->settles) && gap->release_until >= 0 && gap->store_until >= gap->store_from;
 }
 
 static void drop_unusable_gaps(off_problem *problem, int32_t first) {
@@ -218,13 +229,15 @@ static void list_updates(off_problem *problem) {
 
 static void add_buffer(off_problem *problem, int32_t b) {
     const off_buffer *buffer = &problem->profile->step.buffers[b];
-    if (buffer->size_bytes >= OFF_MIN_BUFFER_BYTES || buffer->updated_on_host)
+    if (buffer->size_bytes >= OFF_MIN_BUFFER_BYTES || buffer->updated_on_host || buffer->early_tick ||
+        buffer->recipe.by_script)
         add_gaps(problem, b);
     for (int32_t r = 0; r < problem->repeats.count; r++)
         fit_to_repeat(problem, problem->repeats.items[r], b);
     problem->first_gap[b + 1] = problem->gap_count;
     problem->recipe_gaps[b] = find_recipe_gap(problem, b);
-    problem->tier_rules[b] = OFF_NO_TIER;
+    bool needs_mapping = buffer->early_tick && problem->profile->step.device == OFF_DEVICE_CUDA;
+    problem->tier_rules[b] = needs_mapping ? OFF_TIER_HOST : OFF_NO_TIER;
     if (buffer->updated_on_host)
         send_to_host(problem, b);
     if (buffer->cast)
@@ -233,13 +246,39 @@ static void add_buffer(off_problem *problem, int32_t b) {
 
 static void sum_footprints(off_problem *problem) {
     const off_step *step = &problem->profile->step;
-    for (const off_buffer *buffer = step->buffers; buffer < step->buffers + step->buffer_count; buffer++)
-        off_steps_add(problem->plain_bytes, step->tick_count, buffer->born, buffer->span, buffer->size_bytes);
+    for (const off_buffer *buffer = step->buffers; buffer < step->buffers + step->buffer_count; buffer++) {
+        off_steps_add(problem->full_bytes, step->tick_count, buffer->born, buffer->span, buffer->size_bytes);
+        if (buffer->recipe.by_script)
+            off_steps_add(problem->plain_bytes, step->tick_count, buffer->born + 1, off_plain_absence(buffer),
+                          -buffer->size_bytes);
+    }
+    off_steps_sum(problem->full_bytes, step->tick_count);
     off_steps_sum(problem->plain_bytes, step->tick_count);
     problem->plain_peak_bytes = problem->setup_peak_bytes = step->setup_bytes + step->slack_bytes;
     for (int32_t t = 0; t < step->tick_count; t++) {
-        problem->plain_bytes[t] += step->base_bytes + step->slack_bytes + step->ticks[t].unmanaged_bytes;
+        problem->full_bytes[t] += step->base_bytes + step->slack_bytes + step->ticks[t].unmanaged_bytes;
+        problem->plain_bytes[t] += problem->full_bytes[t];
         problem->plain_peak_bytes = off_max(problem->plain_peak_bytes, problem->plain_bytes[t]);
+    }
+}
+
+static void take_out_repeated_calls(off_problem *problem) {
+    const off_step *step = &problem->profile->step;
+    off_profile *own = NULL;
+    for (const off_buffer *buffer = step->buffers; buffer < step->buffers + step->buffer_count; buffer++) {
+        if (!buffer->recipe.by_script)
+            continue;
+        if (!own) {
+            if (!OFF_TAKE(&problem->pool, own, 1))
+                return;
+            *own = *problem->profile;
+            if (!OFF_TAKE(&problem->pool, own->intervals, step->tick_count))
+                return;
+            memcpy(own->intervals, problem->plain_intervals, (size_t)step->tick_count * sizeof *own->intervals);
+            problem->profile = own;
+            problem->has_results = true;
+        }
+        own->intervals[buffer->born + buffer->recipe.due_ticks].compute_s = 0;
     }
 }
 
@@ -247,6 +286,7 @@ offrt_status off_problem_init(off_problem *problem, const off_profile *profile, 
                               int64_t host_limit_bytes, offrt_error *err) {
     const off_step *step = &profile->step;
     *problem = (off_problem){.profile = profile,
+                             .plain_intervals = profile->intervals,
                              .accumulation = accumulation,
                              .repeats = off_step_repeats(step, accumulation),
                              .tick_count = step->tick_count};
@@ -266,7 +306,9 @@ offrt_status off_problem_init(off_problem *problem, const off_profile *profile, 
     OFF_TAKE(&problem->pool, problem->first_update, step->tick_count);
     OFF_TAKE(&problem->pool, problem->updates, step->buffer_count);
     OFF_TAKE(&problem->pool, problem->plain_bytes, step->tick_count);
+    OFF_TAKE(&problem->pool, problem->full_bytes, step->tick_count);
     OFF_TAKE(&problem->pool, problem->tier_rules, step->buffer_count);
+    take_out_repeated_calls(problem);
     if (problem->pool.failed)
         return off_no_memory(err);
     for (int32_t b = 0; b < step->buffer_count; b++)
@@ -279,4 +321,11 @@ offrt_status off_problem_init(off_problem *problem, const off_profile *profile, 
 
 void off_problem_free(off_problem *problem) {
     off_pool_free(&problem->pool);
+}
+
+double off_compute_s(const off_problem *problem) {
+    double compute_s = 0;
+    for (int32_t t = 0; t < problem->tick_count; t++)
+        compute_s += problem->profile->intervals[t].compute_s * off_rounds_at(problem, t);
+    return compute_s;
 }

@@ -25,6 +25,7 @@ typedef struct off_gap {
     int32_t first, length;
     int32_t after_use;
     bool forced;  /* it goes whatever the policy says: the host updates the buffer in it, or a cast stands in for it */
+    bool settles; /* It has no length, and lies at an early tick. It only sees to it that the home is up to date. */
     bool fetched; /* a use follows; otherwise the buffer dies, or is never used */
     bool unused;  /* the step never touches the buffer, which goes without any action */
     /* Gaps between the same two writes share one store, and are adjacent. -1: the home never goes stale. */
@@ -42,19 +43,23 @@ typedef struct off_gap {
 } off_gap;
 
 typedef struct off_problem {
-    const off_profile *profile;
+    const off_profile *profile;          /* The script's repeats of calls take no time here, since they are recipes. */
+    const off_interval *plain_intervals; /* Here they do. */
     off_repeat accumulation;
     off_repeats repeats; /* that, or the step's cycles */
     int32_t tick_count;
+    bool has_results;
     bool recomputes; /* some of its intervals are recipes */
     off_gap *gaps;   /* by buffer */
     int32_t gap_count, version_count;
-    int32_t *first_gap;              /* buffer b's gaps run from first_gap[b] up to first_gap[b + 1] */
-    int32_t *recipe_gaps;            /* for each buffer, the gap that its recipe serves, or -1 */
-    uint8_t *grains;                 /* for each buffer, the off_grain bits of its recipe */
-    int32_t most_actions;            /* in any plan that the planner makes */
-    int32_t *first_update, *updates; /* the buffers that the host updates at each tick, laid out as gaps are */
-    int64_t *plain_bytes;            /* each interval's footprint with nothing moved */
+    int32_t *first_gap;                    /* buffer b's gaps run from first_gap[b] up to first_gap[b + 1] */
+    int32_t *recipe_gaps;                  /* for each buffer, the gap that its recipe serves, or -1 */
+    uint8_t *grains;                       /* for each buffer, the off_grain bits of its recipe */
+    int32_t most_actions;                  /* in any plan that the planner makes */
+    int32_t *first_update, *updates;       /* the buffers that the host updates at each tick, laid out as gaps are */
+    int64_t *full_bytes;                   /* each interval's footprint with nothing moved or dropped */
+    int64_t *plain_bytes;                  /* and in a plain run, which keeps no results */
+    bool keeps_activations, drops_results; /* The policy has forbidden the search to recompute, or to reuse. */
     int64_t plain_peak_bytes, setup_peak_bytes;
     int64_t capacity_bytes[OFF_TIERS];
     int8_t *tier_rules; /* for each buffer, the tier that the policy demands, or OFF_NO_TIER */
@@ -71,7 +76,8 @@ typedef struct off_goal {
     int64_t limit_bytes; /* or OFF_LEAST_LIMIT */
     bool limit_given;    /* by the user, who then wants the speed that it allows */
     bool open_may_go;    /* otherwise only what the policy demands goes */
-    bool may_recompute;  /* where the policy has left it open */
+    double early_share;  /* of the update, that is to run early; negative if the search chooses */
+    bool may_recompute;  /* The search chooses among the recipes that the policy has left open. */
     /* For a refusal to suggest --host-update: the profile as recorded, or NULL if the user has given that already. */
     const off_profile *host_could_update;
 } off_goal;
@@ -80,6 +86,9 @@ typedef struct off_goal {
 offrt_status off_problem_init(off_problem *problem, const off_profile *profile, off_repeat accumulation,
                               int64_t host_limit_bytes, offrt_error *err);
 void off_problem_free(off_problem *problem);
+
+/* For how long its intervals keep the device busy in a step. */
+double off_compute_s(const off_problem *problem);
 
 /* Whether the device has this tier and may use it for this kind of buffer. */
 bool off_tier_takes(const off_profile *profile, off_tier tier, offrt_buffer_kind kind);
@@ -92,14 +101,26 @@ static inline int32_t off_rounds_at(const off_problem *problem, int32_t tick) {
     return off_rounds_in(&problem->repeats, tick);
 }
 
-/* Whether the search may choose to recompute a buffer. */
-static inline bool off_may_recompute(const off_problem *problem, int32_t buffer) {
+/* Whether it is a result within one of the script's checkpoints. */
+static inline bool off_is_result(const off_problem *problem, int32_t buffer) {
+    return problem->profile->step.buffers[buffer].recipe.by_script;
+}
+
+static inline bool off_recipe_is_open(const off_problem *problem, int32_t buffer) {
     int32_t g = problem->recipe_gaps[buffer];
     return g >= 0 && problem->gaps[g].rule == OFF_OPEN && !problem->gaps[g].copies_only;
 }
 
+/* Whether the search chooses if a buffer is recomputed. */
+static inline bool off_may_recompute(const off_problem *problem, int32_t buffer) {
+    return off_recipe_is_open(problem, buffer) &&
+           !(off_is_result(problem, buffer) ? problem->drops_results : problem->keeps_activations);
+}
+
 static inline bool off_must_recompute(const off_problem *problem, int32_t buffer) {
-    return problem->recipe_gaps[buffer] >= 0 && problem->gaps[problem->recipe_gaps[buffer]].rule == OFF_REDO;
+    int32_t g = problem->recipe_gaps[buffer];
+    return (g >= 0 && problem->gaps[g].rule == OFF_REDO) ||
+           (problem->drops_results && off_is_result(problem, buffer) && off_recipe_is_open(problem, buffer));
 }
 
 static inline int32_t off_latest_fetch(const off_gap *gap) {

@@ -180,12 +180,16 @@ static void await_homes(off_simulator *s, int32_t tick) {
         s->host_s = s->landed_s[problem->updates[i]] > s->host_s ? s->landed_s[problem->updates[i]] : s->host_s;
 }
 
+static int32_t first_action(const off_script *script, int32_t tick) {
+    return script->first_action ? script->first_action[tick] : 0;
+}
+
 static void run_ticks(off_simulator *s, int32_t first, int32_t end) {
     const off_script *script = s->script;
     for (int32_t t = first; t < end; t++) {
         double arrival_s = s->device_s, freed_s = arrival_s;
         tell(s, t, -1, arrival_s, arrival_s);
-        for (int32_t a = script->first_action[t]; a < script->first_action[t + 1]; a++) {
+        for (int32_t a = first_action(script, t); a < first_action(script, t + 1); a++) {
             off_action action = script->actions[a];
             if (action.kind != OFF_DROP && action.kind != OFF_RECOMPUTE)
                 spend_host(s, s->action_host_s);
@@ -207,7 +211,7 @@ static void run_ticks(off_simulator *s, int32_t first, int32_t end) {
         int64_t growth_bytes = s->problem->profile->step.ticks[t].growth_bytes;
         if (growth_bytes >= OFF_MAPPED_GROWTH_BYTES)
             spend_host(s, (double)growth_bytes * s->map_s_per_byte);
-        compute(s, &s->problem->profile->intervals[t]);
+        compute(s, &(script->first_action ? s->problem->profile->intervals : s->problem->plain_intervals)[t]);
     }
 }
 
@@ -256,13 +260,15 @@ static void reset(off_simulator *s) {
     s->device_s = s->host_s = s->lap_start_s = s->stolen_s = 0;
 }
 
-/* A plan that does nothing costs the host nothing. */
+/* A plan that does nothing costs the host nothing, unless it follows the calls within checkpoints. */
 static void set_host_costs(off_simulator *s) {
-    int32_t actions = s->script->first_action[s->problem->tick_count];
-    bool recomputes = s->problem->recomputes;
-    for (int32_t a = 0; a < actions && !recomputes; a++)
-        recomputes = s->script->actions[a].kind == OFF_RECOMPUTE;
-    double charged = off_host_cost_s(&s->problem->profile->step, actions || recomputes);
+    bool recomputes = s->problem->recomputes, acts = recomputes || (s->script->first_action && s->problem->has_results);
+    for (int32_t a = 0; a < first_action(s->script, s->problem->tick_count) && !recomputes; a++) {
+        off_action action = s->script->actions[a];
+        recomputes = action.kind == OFF_RECOMPUTE && !off_is_result(s->problem, action.buffer);
+        acts = true;
+    }
+    double charged = off_host_cost_s(&s->problem->profile->step, acts);
     s->tick_host_s = charged * (OFF_TICK_HOST_S + (recomputes ? OFF_TAPE_HOST_S : 0));
     s->action_host_s = charged * OFF_ACTION_HOST_S;
     s->map_s_per_byte = charged * OFF_MAP_S_PER_GIB / OFF_GIB;

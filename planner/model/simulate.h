@@ -8,7 +8,7 @@
 typedef struct off_script {
     const int8_t *tiers;
     off_action *actions;
-    int32_t *first_action;
+    int32_t *first_action; /* NULL for a plain run, which has no plan at all */
 } off_script;
 
 typedef struct off_conditions {

@@ -57,10 +57,11 @@ static bool push_field(lua_State *lua, int argument, const char *name) {
     return lua_rawget(lua, argument) != LUA_TNIL;
 }
 
-static bool read_recompute(lua_State *lua, int argument) {
-    if (!push_field(lua, argument, "recompute"))
+/* True by default. */
+static bool read_flag(lua_State *lua, int argument, const char *name) {
+    if (!push_field(lua, argument, name))
         return true;
-    luaL_argcheck(lua, lua_isboolean(lua, -1), argument, "recompute must be true or false");
+    luaL_argcheck(lua, lua_isboolean(lua, -1), argument, lua_pushfstring(lua, "%s must be true or false", name));
     return lua_toboolean(lua, -1);
 }
 
@@ -68,7 +69,7 @@ static details read_details(lua_State *lua, const off_problem *problem, int32_t 
     details d = {OFF_NO_TIER, OFF_ANY_DISTANCE, true};
     if (!off_fields_check(lua, 2, "`how`", (const char *const[]){"ahead", "recompute", "tier"}, 3))
         return d;
-    d.recompute = read_recompute(lua, 2);
+    d.recompute = read_flag(lua, 2, "recompute");
     if (push_field(lua, 2, "ahead")) {
         int whole;
         lua_Integer ahead = lua_tointegerx(lua, -1, &whole);
@@ -102,7 +103,8 @@ static int decide(lua_State *lua, off_rule rule) {
     int32_t first = g < 0 ? problem->first_gap[b] : g, end = g < 0 ? problem->first_gap[b + 1] : g + 1;
     b = g < 0 ? b : problem->gaps[g].buffer;
     details d = read_details(lua, problem, b);
-    if ((g < 0 || d.tier != OFF_NO_TIER) && !problem->profile->step.buffers[b].updated_on_host)
+    if ((g < 0 || d.tier != OFF_NO_TIER) && !problem->profile->step.buffers[b].updated_on_host &&
+        !problem->profile->step.buffers[b].early_tick)
         problem->tier_rules[b] = (int8_t)d.tier;
     for (off_gap *gap = problem->gaps + first; gap < problem->gaps + end; gap++) {
         set_rule(gap, rule, d);
@@ -164,12 +166,16 @@ static void solve(off_policy *policy) {
     policy->solved = true;
 }
 
-static int evaluate(lua_State *lua, bool open_may_go, bool may_recompute) {
+static int evaluate(lua_State *lua, bool open_may_go, bool may_recompute, bool may_reuse) {
     off_policy *policy = planning(lua);
+    off_problem *problem = policy->problem;
     if (open_may_go ? ++policy->searches > MOST_SEARCHES : ++policy->simulations > MOST_SIMULATIONS)
         return luaL_error(lua, "a policy may search %d times and simulate %d times", MOST_SEARCHES, MOST_SIMULATIONS);
-    policy->solved &= policy->goal.open_may_go == open_may_go && policy->goal.may_recompute == may_recompute;
-    policy->goal.may_recompute = may_recompute;
+    policy->solved &= policy->goal.open_may_go == open_may_go && problem->keeps_activations != may_recompute &&
+                      problem->drops_results != may_reuse;
+    problem->keeps_activations = !may_recompute;
+    problem->drops_results = !may_reuse;
+    policy->goal.may_recompute = may_recompute || may_reuse;
     policy->goal.open_may_go = open_may_go;
     off_plan figures = {0};
     policy->sandbox.watchdog.paused = true;
@@ -186,14 +192,25 @@ static int evaluate(lua_State *lua, bool open_may_go, bool may_recompute) {
     return 1;
 }
 
+static double read_early(lua_State *lua) {
+    if (!push_field(lua, 1, "early") || lua_isboolean(lua, -1))
+        return lua_isnil(lua, -1) || lua_toboolean(lua, -1) ? -1 : 0;
+    double share = lua_type(lua, -1) == LUA_TNUMBER ? lua_tonumber(lua, -1) : -1;
+    luaL_argcheck(lua, share >= 0 && share <= 1, 1, "early must be true, false or a share from 0 to 1");
+    return share;
+}
+
 static int search(lua_State *lua) {
-    bool given = off_fields_check(lua, 1, "the search's `how`", (const char *const[]){"recompute"}, 1);
-    return evaluate(lua, true, !given || read_recompute(lua, 1));
+    bool given =
+        off_fields_check(lua, 1, "the search's `how`", (const char *const[]){"early", "recompute", "reuse"}, 3);
+    planning(lua)->goal.early_share = given ? read_early(lua) : -1;
+    return evaluate(lua, true, !given || read_flag(lua, 1, "recompute"), !given || read_flag(lua, 1, "reuse"));
 }
 
 static int simulate(lua_State *lua) {
     off_fields_check(lua, 1, "the argument of offplan.simulate", NULL, 0);
-    return evaluate(lua, false, false);
+    planning(lua)->goal.early_share = 0;
+    return evaluate(lua, false, false, false);
 }
 
 static int parse_size(lua_State *lua) {
@@ -315,6 +332,10 @@ offrt_status off_policy_open(const char *name, const char *const *settings, size
 
 const char *off_policy_label(const off_policy *policy) {
     return policy->label;
+}
+
+double off_policy_early_share(const off_policy *policy) {
+    return policy->goal.early_share;
 }
 
 bool off_policy_is_built_in(const off_policy *policy) {

@@ -14,6 +14,9 @@ offrt_status off_policy_open(const char *name, const char *const *settings, size
 /* Its name and settings. */
 const char *off_policy_label(const off_policy *policy);
 
+/* What its latest search has asked for, as in off_goal. */
+double off_policy_early_share(const off_policy *policy);
+
 bool off_policy_is_built_in(const off_policy *policy);
 
 /* Leaves the plan that the policy arrives at in the solver. */

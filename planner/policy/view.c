@@ -27,7 +27,7 @@ static void set_text(lua_State *lua, const char *key, const char *value) {
 }
 
 /* Stack slots of the lists while they are built, above the arguments of __index. */
-enum { PROFILE = 1, KEY, MODULES, TICKS, BUFFERS, KNOWN };
+enum { PROFILE = 1, KEY, MODULES, TICKS, BUFFERS, RESULTS, BY_NUMBER, KNOWN };
 
 /* Index -1 finds nil. */
 static void set_module(lua_State *lua, const char *key, int32_t module) {
@@ -78,6 +78,8 @@ static void set_gaps(lua_State *lua, const off_problem *problem, int32_t b, cons
     lua_createtable(lua, problem->first_gap[b + 1] - problem->first_gap[b], 0);
     for (int32_t g = problem->first_gap[b]; g < problem->first_gap[b + 1]; g++) {
         const off_gap *gap = &problem->gaps[g];
+        if (gap->settles)
+            continue;
         lua_createtable(lua, 0, 5);
         remember(lua, ~g);
         lua_pushvalue(lua, -3);
@@ -89,7 +91,7 @@ static void set_gaps(lua_State *lua, const off_problem *problem, int32_t b, cons
         if (gap->fetched)
             set_integer(lua, "next_use", off_wrap(gap->first + gap->length, ticks) + 1);
         off_fields_seal(lua, "gap");
-        lua_rawseti(lua, -2, g - problem->first_gap[b] + 1);
+        lua_rawseti(lua, -2, (lua_Integer)lua_rawlen(lua, -2) + 1);
     }
     off_fields_seal(lua, "list");
     lua_setfield(lua, -2, "gaps");
@@ -117,7 +119,10 @@ static void list_buffers(lua_State *lua, const off_problem *problem) {
             set_integer(lua, "born", buffer->born + 1);
         set_gaps(lua, problem, b, times_s);
         off_fields_seal(lua, "buffer");
-        lua_rawseti(lua, BUFFERS, b + 1);
+        int list = off_is_result(problem, b) ? RESULTS : BUFFERS;
+        lua_pushvalue(lua, -1);
+        lua_rawseti(lua, list, (lua_Integer)lua_rawlen(lua, list) + 1);
+        lua_rawseti(lua, BY_NUMBER, b + 1);
     }
 }
 
@@ -136,7 +141,7 @@ static void set_recipe(lua_State *lua, const off_problem *problem, int32_t b) {
     lua_pop(lua, 1);
     lua_createtable(lua, recipe->source_count, 0);
     for (int32_t s = 0; s < recipe->source_count; s++) {
-        lua_rawgeti(lua, BUFFERS, recipe->sources[s] + 1);
+        lua_rawgeti(lua, BY_NUMBER, recipe->sources[s] + 1);
         lua_rawseti(lua, -2, s + 1);
     }
     off_fields_seal(lua, "list");
@@ -149,7 +154,7 @@ static void list_recipes(lua_State *lua, const off_problem *problem) {
     for (int32_t b = 0; b < problem->profile->step.buffer_count; b++) {
         if (problem->recipe_gaps[b] < 0)
             continue;
-        lua_rawgeti(lua, BUFFERS, b + 1);
+        lua_rawgeti(lua, BY_NUMBER, b + 1);
         set_recipe(lua, problem, b);
         lua_pop(lua, 1);
     }
@@ -158,25 +163,26 @@ static void list_recipes(lua_State *lua, const off_problem *problem) {
 /* The profile's __index, which leaves other keys to the check for misspellings. The search needs none of these lists,
  * and a large profile's take long to build. */
 static int build_lists(lua_State *lua) {
-    static const char *const names[] = {"modules", "ticks", "buffers"};
+    static const char *const names[] = {"modules", "ticks", "buffers", "results"};
     const off_problem *problem = lua_touserdata(lua, lua_upvalueindex(1));
     luaL_checktype(lua, PROFILE, LUA_TTABLE);
     lua_settop(lua, KEY);
-    int wanted = lua_type(lua, KEY) == LUA_TSTRING ? off_name_index(names, 3, lua_tostring(lua, KEY)) : -1;
+    int wanted =
+        lua_type(lua, KEY) == LUA_TSTRING ? off_name_index(names, OFF_COUNT(names), lua_tostring(lua, KEY)) : -1;
     if (wanted < 0) {
         lua_pushvalue(lua, lua_upvalueindex(2));
         lua_insert(lua, PROFILE);
         lua_call(lua, 2, 1);
         return 1;
     }
-    for (int list = MODULES; list <= BUFFERS; list++)
+    for (int list = MODULES; list <= BY_NUMBER; list++)
         lua_newtable(lua);
     luaL_getsubtable(lua, LUA_REGISTRYINDEX, IDENTITIES);
     list_modules(lua, problem->profile);
     list_ticks(lua, problem);
     list_buffers(lua, problem);
     list_recipes(lua, problem);
-    for (int list = MODULES; list <= BUFFERS; list++) {
+    for (int list = MODULES; list <= RESULTS; list++) {
         lua_pushvalue(lua, list);
         off_fields_seal(lua, "list");
         lua_setfield(lua, PROFILE, names[list - MODULES]);

@@ -102,7 +102,8 @@ static bool host_update_folds(const off_buffer *buffer, passes p) {
 /* `born` has, for each tick of the middle passes, the activation born there or NULL. */
 static bool buffers_fold(const off_step *step, passes p, const off_buffer **born) {
     for (const off_buffer *buffer = step->buffers; buffer < step->buffers + step->buffer_count; buffer++) {
-        if (buffer->updated_on_host && !host_update_folds(buffer, p))
+        if ((buffer->updated_on_host && !host_update_folds(buffer, p)) ||
+            (buffer->early_tick && buffer->early_tick < p.end))
             return false;
         if (!born_within(buffer, p)) {
             if (!outsider_folds(step, buffer, p))
@@ -175,6 +176,7 @@ static void fold_buffers(const off_profile *profile, passes p, const off_buffer 
                            .born = folded_tick(p, from->born),
                            .span = from->span,
                            .uses = uses,
+                           .early_tick = folded_tick(p, from->early_tick),
                            .updated_on_host = from->updated_on_host,
                            .host_tick = folded_tick(p, from->host_tick)};
         fold_uses(step, from, p, to);
@@ -196,7 +198,8 @@ static const off_buffer *model_of(const off_step *step, passes p, const off_buff
 /* A source from outside must already be tied to the repeat by a use of its own. */
 static bool same_recipe(const off_step *step, passes p, const off_buffer **born, const off_recipe *model,
                         const off_recipe *recipe) {
-    bool same = model->due_ticks == recipe->due_ticks && model->source_count == recipe->source_count;
+    bool same = model->due_ticks == recipe->due_ticks && model->source_count == recipe->source_count &&
+                model->by_script == recipe->by_script;
     for (int32_t s = 0; same && s < model->source_count; s++) {
         const off_buffer *source = &step->buffers[model->sources[s]];
         same = source == model_of(step, p, born, recipe->sources[s]) &&

@@ -3,9 +3,8 @@
 #include "base/names.h"
 #include "base/numbers.h"
 #include "planner/rewrite/casts.h"
-
-#include <stdlib.h>
-#include <string.h>
+#include "planner/rewrite/early.h"
+#include "planner/rewrite/families.h"
 
 #define NONE (-1)
 #define KERNEL_VALUE_BYTES 4
@@ -18,37 +17,19 @@ typedef struct family {
     int64_t state_bytes;
 } family;
 
-/* The candidate that a gradient of the same name, or state named "NAME:KEY", belongs to. */
-static int32_t owner_of(const off_names *names, const off_buffer *buffer, bool *failed) {
-    if (buffer->kind != OFFRT_STATE)
-        return buffer->kind == OFFRT_ACTIVATION ? NONE : off_names_find(names, buffer->name);
-    const char *colon = strrchr(buffer->name, ':');
-    char *name = colon ? strndup(buffer->name, (size_t)(colon - buffer->name)) : NULL;
-    int32_t owner = name ? off_names_find(names, name) : NONE;
-    *failed |= colon && !name;
-    free(name);
-    return owner;
-}
-
 /* Leaves each buffer's candidate in `owners`. */
 static bool find_families(const off_profile *profile, int32_t *owners, family *families) {
     const off_step *step = &profile->step;
-    off_names names = {0};
-    bool failed = false;
-    for (int32_t c = 0; c < profile->candidate_count; c++) {
-        failed |= off_names_add(&names, step->buffers[profile->candidates[c].buffer].name) < 0;
+    if (!off_find_owners(step, profile->candidates, profile->candidate_count, owners))
+        return false;
+    for (int32_t c = 0; c < profile->candidate_count; c++)
         families[c].gradient = NONE;
-    }
-    for (int32_t b = 0; !failed && b < step->buffer_count; b++) {
-        const off_buffer *buffer = &step->buffers[b];
-        owners[b] = owner_of(&names, buffer, &failed);
-        if (owners[b] != NONE && buffer->kind == OFFRT_GRADIENT)
+    for (int32_t b = 0; b < step->buffer_count; b++)
+        if (owners[b] != NONE && step->buffers[b].kind == OFFRT_GRADIENT)
             families[owners[b]].gradient = b;
-        else if (owners[b] != NONE && buffer->kind == OFFRT_STATE)
-            families[owners[b]].state_bytes += buffer->size_bytes;
-    }
-    off_names_free(&names);
-    return !failed;
+        else if (owners[b] != NONE && step->buffers[b].kind == OFFRT_STATE)
+            families[owners[b]].state_bytes += step->buffers[b].size_bytes;
+    return true;
 }
 
 static void add_costs(off_slice *slice, const off_candidate *candidate, int64_t weight_bytes, int64_t state_bytes,
@@ -147,29 +128,12 @@ static void rewrite_intervals(const off_slice *slice, off_profile *out) {
     out->intervals[slice->first].syncs = true;
 }
 
-static void cut_uses(off_buffer *buffer, int32_t first, int32_t last, off_pool *pool) {
-    const off_use *uses = buffer->uses;
-    int32_t count = buffer->use_count;
-    buffer->use_count = 0;
-    if (!OFF_TAKE(pool, buffer->uses, count + 1))
-        return;
-    for (int32_t u = 0; u < count; u++) {
-        off_use before = uses[u], after = uses[u];
-        before.last = (int32_t)off_min(before.last, first - 1);
-        after.first = (int32_t)off_max(after.first, last + 1);
-        if (before.first <= before.last)
-            buffer->uses[buffer->use_count++] = before;
-        if (after.first <= after.last)
-            buffer->uses[buffer->use_count++] = after;
-    }
-}
-
 static void send_to_host(off_split *split, off_buffer *buffer, const off_slice *slice, off_clip clip) {
-    cut_uses(buffer, slice->first, slice->last, &split->profile_pool);
+    off_cut_uses(buffer, slice->first, slice->last, &split->profile_pool);
     buffer->updated_on_host = true;
     buffer->host_tick = slice->first;
     if (clip.host_s > 0) {
-        cut_uses(buffer, clip.tick, clip.tick, &split->profile_pool);
+        off_cut_uses(buffer, clip.tick, clip.tick, &split->profile_pool);
         split->profile.intervals[clip.tick].host_s += clip.host_s;
         split->profile.intervals[clip.tick].syncs = true;
     }
@@ -206,22 +170,12 @@ offrt_status off_split_apply(off_split *split, offrt_error *err) {
     const off_profile *profile = split->original;
     off_profile *out = &split->profile;
     off_pool *pool = &split->profile_pool;
-    size_t tick_count = (size_t)profile->step.tick_count;
     int32_t *new_ids;
     off_pool_free(pool);
     *pool = (off_pool){0};
-    *out = *profile;
-    out->candidates = NULL;
-    out->candidate_count = 0;
-    OFF_TAKE(pool, out->step.ticks, tick_count);
-    OFF_TAKE(pool, out->intervals, tick_count);
-    OFF_TAKE(pool, out->step.buffers, profile->step.buffer_count);
-    OFF_TAKE(pool, out->buffer_modules, profile->step.buffer_count);
-    OFF_TAKE(pool, new_ids, profile->step.buffer_count);
-    if (pool->failed)
+    if (!off_copy_for_rewrite(profile, pool, out) || !OFF_TAKE(pool, out->buffer_modules, profile->step.buffer_count) ||
+        !OFF_TAKE(pool, new_ids, profile->step.buffer_count))
         return off_no_memory(err);
-    memcpy(out->step.ticks, profile->step.ticks, tick_count * sizeof *out->step.ticks);
-    memcpy(out->intervals, profile->intervals, tick_count * sizeof *out->intervals);
     int64_t kept_bytes = 0, passing_bytes = 0;
     for (const off_slice *slice = split->slices; slice < split->slices + split->slice_count; slice++)
         if (slice->chosen) {
@@ -256,6 +210,8 @@ offrt_status off_split_as_planned(off_split *split, const off_plan *plan, const 
     *split = (off_split){.original = profile, .profile = *profile};
     if (profile->step.inference)
         return off_inference_as_planned(plan, profile, &split->profile_pool, &split->profile, err);
+    if (plan->fallback)
+        return off_early_as_planned(plan, profile, &split->profile_pool, &split->profile, err);
     off_names planned = {0};
     offrt_status status = OFFRT_OK;
     for (int32_t b = 0; !status && b < plan->step.buffer_count; b++)

@@ -44,8 +44,8 @@ offrt_status off_split_init(off_split *split, const off_profile *profile, off_ma
 offrt_status off_split_apply(off_split *split, offrt_error *err);
 
 /* Both of those, with the plan's choice: split->profile is then what the plan was made from, before any folding. For a
- * plan that updates nothing on the host, that is the profile itself, or for inference its calls as the plan lays them
- * out. Free the split whatever the result. */
+ * plan that updates nothing on the host, that is the profile itself, or with its early updates, or for inference its
+ * calls as the plan lays them out. Free the split whatever the result. */
 offrt_status off_split_as_planned(off_split *split, const off_plan *plan, const off_profile *profile, offrt_error *err);
 
 void off_split_free(off_split *split);

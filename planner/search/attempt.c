@@ -55,8 +55,9 @@ static offrt_status lower_least(const off_problem *problem, bool *chosen, off_at
                                 offrt_error *err) {
     int64_t ideal_bytes = off_search_ideal_peak(&(*best)->search), all_bytes = 0, count = 0;
     for (int32_t b = 0; b < problem->profile->step.buffer_count; b++) {
-        count += off_may_recompute(problem, b);
-        all_bytes += off_may_recompute(problem, b) ? problem->profile->step.buffers[b].size_bytes : 0;
+        bool is_choice = off_may_recompute(problem, b) && !off_is_result(problem, b);
+        count += is_choice;
+        all_bytes += is_choice ? problem->profile->step.buffers[b].size_bytes : 0;
     }
     for (uint8_t grain = OFF_CHEAP; count && grain <= OFF_INNER && *least_bytes > ideal_bytes; grain *= 2) {
         off_choose_by_rule(problem, grain, chosen);
@@ -71,11 +72,19 @@ static offrt_status lower_least(const off_problem *problem, bool *chosen, off_at
     return OFFRT_OK;
 }
 
+static bool may_reuse(const off_problem *problem) {
+    for (int32_t b = 0; b < problem->profile->step.buffer_count; b++)
+        if (off_is_result(problem, b) && off_may_recompute(problem, b))
+            return true;
+    return false;
+}
+
 offrt_status off_attempt_first(const off_problem *problem, off_goal *goal, bool *scratch, off_attempt **out,
                                int64_t *least_bytes, off_verdict *verdict, offrt_error *err) {
     off_choose_by_rule(problem, 0, scratch);
     OFF_TRY(off_attempt_open(problem, scratch, 0, out, err));
-    bool open_may_go = goal->open_may_go && goal->limit_bytes < (*out)->variant.problem.plain_peak_bytes;
+    bool open_may_go =
+        goal->open_may_go && (goal->limit_bytes < (*out)->variant.problem.plain_peak_bytes || may_reuse(problem));
     OFF_TRY(off_search_least(&(*out)->search, open_may_go, least_bytes, err));
     if (goal->limit_bytes < *least_bytes && goal->may_recompute)
         OFF_TRY(lower_least(problem, scratch, out, least_bytes, err));

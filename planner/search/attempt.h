@@ -21,9 +21,9 @@ void off_attempt_close(off_attempt *attempt);
 void off_attempt_keep(off_attempt **best, off_attempt *attempt, bool better);
 
 /* Opens the attempt that every search can fall back on: its leanest moves meet the limit, and have the peak
- * *least_bytes. Settles the goal: the least limit becomes bytes, and nothing open goes where all fits. Fills in the
- * verdict if the least limit is asked for, or the limit is below it, which is OFFRT_OVER_LIMIT. Close the attempt
- * whatever the result. */
+ * *least_bytes. Settles the goal: the least limit becomes bytes, and nothing open goes where all fits and no result
+ * could be reused. Fills in the verdict if the least limit is asked for, or the limit is below it, which is
+ * OFFRT_OVER_LIMIT. Close the attempt whatever the result. */
 offrt_status off_attempt_first(const off_problem *problem, off_goal *goal, bool *scratch, off_attempt **out,
                                int64_t *least_bytes, off_verdict *verdict, offrt_error *err);
 

@@ -11,7 +11,8 @@
 
 void off_choose_by_rule(const off_problem *problem, uint8_t grains, bool *chosen) {
     for (int32_t b = 0; b < problem->profile->step.buffer_count; b++)
-        chosen[b] = off_must_recompute(problem, b) || (problem->grains[b] & grains && off_may_recompute(problem, b));
+        chosen[b] = off_must_recompute(problem, b) ||
+                    ((problem->grains[b] & grains || off_is_result(problem, b)) && off_may_recompute(problem, b));
 }
 
 /* Recipes are of one sort if they take about as long for a byte. */
@@ -34,11 +35,12 @@ void off_choose_by_share(const off_problem *problem, const float *shares, double
                          off_ranked *scratch) {
     const off_step *step = &problem->profile->step;
     int32_t count = 0;
-    off_choose_by_rule(problem, 0, chosen);
-    for (int32_t b = 0; b < step->buffer_count; b++)
+    for (int32_t b = 0; b < step->buffer_count; b++) {
+        chosen[b] = off_must_recompute(problem, b);
         if (off_may_recompute(problem, b) && shares[b] > NEGLIGIBLE &&
             may_repay_host(problem->profile, &step->buffers[b]))
             scratch[count++] = (off_ranked){step->buffers[b].born, b};
+    }
     off_sort_ranked(scratch, count);
     double owed_bytes[SORTS] = {0};
     for (int32_t i = 0; i < count; i++) {
@@ -88,7 +90,7 @@ static void find_crossings(chains *c, const bool *chosen) {
         for (int32_t s = 0; chosen[b] && s < buffer->recipe.source_count; s++)
             c->last_reader[buffer->recipe.sources[s]] =
                 (int32_t)off_max(c->last_reader[buffer->recipe.sources[s]], buffer->born);
-        if (chosen[b])
+        if (chosen[b] && !buffer->recipe.by_script)
             c->born_at[buffer->born] = b + 1;
     }
     for (int32_t b = 0; b < step->buffer_count; b++)

@@ -108,11 +108,7 @@ static bool is_new(explorer *e, const bool *chosen) {
 
 /* Whether the compute alone, recipes included, leaves a chance of beating the best. */
 static bool has_a_chance(const explorer *e, const off_attempt *a) {
-    const off_problem *problem = &a->variant.problem;
-    double compute_s = 0;
-    for (int32_t t = 0; t < problem->tick_count; t++)
-        compute_s += problem->profile->intervals[t].compute_s * off_rounds_at(problem, t);
-    return !e->best || compute_s <= cost_of(e->best);
+    return !e->best || off_compute_s(&a->variant.problem) <= cost_of(e->best);
 }
 
 /* Leaves in *out the attempt at `chosen` after its first openings, or NULL if there is no need for one. */

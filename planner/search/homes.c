@@ -2,15 +2,11 @@
 
 #include <string.h>
 
-static int64_t home_bytes(const off_buffer *buffer) {
-    return off_round_up(buffer->size_bytes, OFF_HOME_ALIGN);
-}
-
 void off_homes_init(off_homes *homes, const off_problem *problem, off_pool *pool) {
     const off_step *step = &problem->profile->step;
     int64_t all_bytes = 0;
     for (int32_t b = 0; b < step->buffer_count; b++)
-        all_bytes += home_bytes(&step->buffers[b]);
+        all_bytes += off_home_bytes(&step->buffers[b]);
     homes->problem = problem;
     OFF_TAKE(pool, homes->tiers, step->buffer_count);
     for (int tier = 0; tier < OFF_TIERS; tier++) {
@@ -49,7 +45,7 @@ static bool fits(const off_homes *homes, int32_t b, off_tier tier) {
     const off_buffer *buffer = &problem->profile->step.buffers[b];
     if (!(off_tiers_for(problem, b) & 1U << tier))
         return false;
-    int64_t left_bytes = problem->capacity_bytes[tier] - homes->lasting_bytes[tier] - home_bytes(buffer);
+    int64_t left_bytes = problem->capacity_bytes[tier] - homes->lasting_bytes[tier] - off_home_bytes(buffer);
     if (homes->ample[tier] || off_curve_peak(&homes->passing[tier]) <= left_bytes)
         return true;
     return buffer->kind == OFFRT_ACTIVATION &&
@@ -68,9 +64,9 @@ static void count(off_homes *homes, int32_t b, off_tier tier, int sign) {
     if (homes->ample[tier])
         return;
     if (buffer->kind == OFFRT_ACTIVATION)
-        off_curve_add(&homes->passing[tier], buffer->born, buffer->span, sign * home_bytes(buffer));
+        off_curve_add(&homes->passing[tier], buffer->born, buffer->span, sign * off_home_bytes(buffer));
     else
-        homes->lasting_bytes[tier] += sign * home_bytes(buffer);
+        homes->lasting_bytes[tier] += sign * off_home_bytes(buffer);
 }
 
 void off_homes_assign(off_homes *homes, int32_t buffer, off_tier tier) {

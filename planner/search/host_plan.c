@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 #include "base/size.h"
+#include "planner/rewrite/families.h"
 #include "planner/rewrite/host_split.h"
 
 #include <math.h>
@@ -37,12 +38,9 @@ static uint64_t choose_slices(off_split *split, double share) {
     double owed_bytes = 0;
     for (int32_t s = 0; s < split->slice_count; s++) {
         off_slice *slice = &split->slices[s];
-        owed_bytes += share * (double)slice->weight_bytes;
-        slice->chosen = owed_bytes >= (double)slice->weight_bytes / 2;
-        if (slice->chosen) {
-            owed_bytes -= (double)slice->weight_bytes;
+        slice->chosen = off_takes_share(share, slice->weight_bytes, &owed_bytes);
+        if (slice->chosen)
             hash = (hash + (uint64_t)s + 1) * 0x100000001b3U;
-        }
     }
     return hash;
 }

@@ -6,11 +6,13 @@
 #include "plans/plan.h"
 #include "profiler/store/profile.h"
 
+/* Plans one profile, with this much room in the host tier. After a failure there is nothing to free, and after
+ * OFFRT_OVER_LIMIT the plan has only the figures of the plain run. */
+typedef offrt_status (*off_plan_once)(void *context, const off_profile *profile, int64_t host_limit_bytes,
+                                      off_plan *out, offrt_error *err);
+
 typedef struct off_host_request {
-    /* Plans one profile, with this much room in the host tier. After a failure there is nothing to free, and after
-     * OFFRT_OVER_LIMIT the plan has only the figures of the plain run. */
-    offrt_status (*once)(void *context, const off_profile *profile, int64_t host_limit_bytes, off_plan *out,
-                         offrt_error *err);
+    off_plan_once once;
     void *context;
     int64_t host_limit_bytes;
     off_master master;

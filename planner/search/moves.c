@@ -58,7 +58,7 @@ int64_t off_moves_footprint(const off_moves *moves, const off_problem *problem, 
     off_steps_sum(bytes, problem->tick_count);
     int64_t peak_bytes = problem->setup_peak_bytes;
     for (int32_t t = 0; t < problem->tick_count; t++)
-        peak_bytes = off_max(peak_bytes, bytes[t] += problem->plain_bytes[t]);
+        peak_bytes = off_max(peak_bytes, bytes[t] += problem->full_bytes[t]);
     return peak_bytes;
 }
 
@@ -72,7 +72,7 @@ int64_t off_moves_tier_bytes(const off_moves *moves, const off_problem *problem,
         if (gap->buffer == previous || moves->tiers[gap->buffer] != (int)tier)
             continue;
         previous = gap->buffer;
-        int64_t home_bytes = off_round_up(buffer->size_bytes, OFF_HOME_ALIGN);
+        int64_t home_bytes = off_home_bytes(buffer);
         int32_t stored_at = gap->first + move->store;
         if (buffer->kind == OFFRT_ACTIVATION)
             off_steps_add(scratch, ticks, stored_at, buffer->span - off_wrap(stored_at - buffer->born, ticks),
@@ -102,7 +102,8 @@ double off_moves_copy_s(const off_moves *moves, const off_problem *problem) {
 /* The tick of one of a move's actions, or -1 if it has none of that kind. */
 static int32_t tick_of(const off_problem *problem, const off_move *move, off_action_kind kind) {
     const off_gap *gap = &problem->gaps[move->gap];
-    const bool present[OFF_MOVE_ACTIONS] = {move->stores, !gap->unused, gap->fetched, gap->fetched};
+    const bool present[OFF_MOVE_ACTIONS] = {move->stores, gap->settles ? move->stores : !gap->unused, gap->fetched,
+                                            gap->fetched};
     const int32_t offsets[OFF_MOVE_ACTIONS] = {move->store, move->release, move->fetch, gap->length};
     return present[kind] ? off_wrap(gap->first + offsets[kind], problem->tick_count) : -1;
 }
@@ -116,7 +117,8 @@ static void prepend(off_moves *moves, const off_problem *problem, off_script *sc
         if (tick < 0)
             continue;
         int32_t place = --script->first_action[tick];
-        script->actions[place] = (off_action){kind, problem->gaps[move->gap].buffer};
+        const off_gap *gap = &problem->gaps[move->gap];
+        script->actions[place] = (off_action){gap->settles && kind == OFF_RELEASE ? OFF_WAIT : kind, gap->buffer};
         if (kind == OFF_STORE || kind == OFF_FETCH)
             move->action[kind == OFF_STORE ? OFF_OUT : OFF_IN] = place;
     }

@@ -248,7 +248,7 @@ static void reset(off_selector *s, const off_selection *selection) {
         for (int direction = 0; direction < OFF_DIRECTIONS; direction++)
             off_booking_reset(&s->lanes[tier][direction], s->intervals_s);
     off_homes_reset(&s->homes);
-    off_curve_load(&s->footprint, s->problem->plain_bytes);
+    off_curve_load(&s->footprint, s->problem->full_bytes);
 }
 
 int32_t off_select(off_selector *selector, const off_selection *selection, off_moves *moves) {

@@ -2,9 +2,9 @@
 
 #include "planner/search/explore.h"
 
-static off_timing play_in_full(off_solver *s) {
+static off_timing play_in_full(off_solver *s, const off_script *script) {
     int laps = s->problem->tick_count + s->problem->gap_count < 100000 ? 12 : 4;
-    return off_simulate(s->simulator, &s->script, (off_conditions){laps, INT32_MAX, 1});
+    return off_simulate(s->simulator, script, (off_conditions){laps, INT32_MAX, 1});
 }
 
 offrt_status off_solver_init(off_solver *solver, const off_problem *problem, off_listener listener, offrt_error *err) {
@@ -17,7 +17,8 @@ offrt_status off_solver_init(off_solver *solver, const off_problem *problem, off
     OFF_TAKE(&solver->pool, solver->shares, problem->profile->step.buffer_count);
     if (solver->pool.failed)
         return off_no_memory(err);
-    solver->plain_step_s = play_in_full(solver).step_s; /* The script is still empty. */
+    solver->plain_step_s = play_in_full(solver, &(off_script){0}).step_s;
+    solver->boundless_step_s = play_in_full(solver, &solver->script).step_s; /* The script is still empty. */
     return OFFRT_OK;
 }
 
@@ -37,8 +38,10 @@ static bool is_free_of_rules(const off_solver *s) {
     const off_problem *problem = s->problem;
     for (const off_gap *gap = problem->gaps; gap < problem->gaps + problem->gap_count; gap++) {
         bool has_recipe = problem->recipe_gaps[gap->buffer] == gap - problem->gaps;
-        if (!gap->forced && (gap->rule != OFF_OPEN || problem->tier_rules[gap->buffer] != OFF_NO_TIER ||
-                             (has_recipe && (gap->copies_only || !s->goal.may_recompute))))
+        if (!gap->forced && (gap->rule != OFF_OPEN ||
+                             (problem->tier_rules[gap->buffer] != OFF_NO_TIER &&
+                              !problem->profile->step.buffers[gap->buffer].early_tick) ||
+                             (has_recipe && (!off_may_recompute(problem, gap->buffer) || !s->goal.may_recompute))))
             return false;
     }
     return true;
@@ -72,13 +75,13 @@ offrt_status off_solve(off_solver *solver, off_goal goal, offrt_error *err) {
 
 offrt_status off_solver_bound(off_solver *solver, off_plan *figures, offrt_error *err) {
     off_solver *s = solver;
-    figures->lower_bound_s = s->plain_step_s;
-    if (figures->predicted_step_s <= s->plain_step_s)
+    figures->lower_bound_s = s->boundless_step_s;
+    if (figures->predicted_step_s <= s->boundless_step_s)
         return OFFRT_OK;
     if (s->bound_limit_bytes != figures->limit_bytes)
         OFF_TRY(off_lower_bound(s->problem, figures->limit_bytes, OFF_PROBES, NULL, &s->bound, s->shares, err));
     s->bound_limit_bytes = figures->limit_bytes;
-    if (s->bound.step_s > s->plain_step_s)
+    if (s->bound.step_s > s->boundless_step_s)
         figures->lower_bound_s = s->bound.step_s;
     if (!s->bound.converged)
         off_note(s->listener, "the lower bound's linear program did not converge; the plan is valid and the bound "
@@ -93,10 +96,11 @@ void off_solver_predict(off_solver *solver, off_plan *figures) {
     const off_problem *problem = s->problem;
     off_moves_script(&search->best, search->problem, &scheduler->script, scheduler->order);
     off_variant_flatten(&s->best->variant, &scheduler->script, &s->script, s->order);
-    off_timing timing = play_in_full(s);
+    off_timing timing = play_in_full(s, &s->script);
     figures->plain_step_s = s->plain_step_s;
     figures->predicted_step_s = timing.step_s;
     figures->predicted_stall_s = timing.stall_s;
+    figures->compute_s = off_compute_s(search->problem);
     figures->limit_bytes = search->limit_bytes;
     figures->host_limit_bytes = problem->capacity_bytes[OFF_TIER_HOST];
     figures->plain_peak_bytes = problem->plain_peak_bytes;

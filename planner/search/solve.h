@@ -10,6 +10,7 @@ typedef struct off_solver {
     const off_problem *problem;
     off_listener listener;
     double plain_step_s;
+    double boundless_step_s; /* with room for everything, results included */
     off_attempt *best;
     off_goal goal;       /* of the latest call */
     off_verdict verdict; /* the same, if it asked for the least limit or a lower one */

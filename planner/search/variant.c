@@ -95,6 +95,7 @@ static void copy_buffer(builder *b, int32_t id) {
     to->span = v->first_tick[ticks];
     to->cast = from->cast;
     to->cast_of = from->cast_of;
+    to->early_tick = from->early_tick ? real_tick(v, from->early_tick) : 0;
     to->updated_on_host = from->updated_on_host;
     to->host_tick = from->updated_on_host ? real_tick(v, from->host_tick) : 0;
     if (from->born >= 0) {
@@ -200,7 +201,7 @@ static void subtract_drops(const builder *b, int64_t *steps) {
     off_steps_sum(steps, problem->tick_count);
     problem->plain_peak_bytes = problem->setup_peak_bytes;
     for (int32_t t = 0; t < problem->tick_count; t++)
-        problem->plain_peak_bytes = off_max(problem->plain_peak_bytes, problem->plain_bytes[t] -= steps[t]);
+        problem->plain_peak_bytes = off_max(problem->plain_peak_bytes, problem->full_bytes[t] -= steps[t]);
 }
 
 static offrt_status build(builder *b, off_pool *scratch, offrt_error *err) {
@@ -225,7 +226,9 @@ static offrt_status build(builder *b, off_pool *scratch, offrt_error *err) {
     OFF_TRY(off_problem_init(&v->problem, &v->profile, repeat, v->original->capacity_bytes[OFF_TIER_HOST], err));
     if (!OFF_TAKE(&v->pool, v->origins, v->problem.gap_count))
         return off_no_memory(err);
-    v->problem.recomputes = b->count > 0;
+    for (int32_t i = 0; i < b->count; i++)
+        v->problem.recomputes |= !off_is_result(v->original, b->order[i].item);
+    v->problem.has_results = v->original->has_results;
     inherit_rules(b);
     subtract_drops(b, steps);
     return OFFRT_OK;

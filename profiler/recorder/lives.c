@@ -34,7 +34,8 @@ static bool add_use(life *buffer, int32_t first, int32_t last, bool writes, int3
 static bool claims(merger *m, const off_traced_step *step, const off_event *event, int32_t tick) {
     life *buffer = &m->lives[event->slot];
     bool birth = event->kind == OFF_BORN && m->trace->slots.items[event->slot].kind == OFFRT_ACTIVATION;
-    if (!buffer->source && (step == m->reference || (birth && !m->has_birth[tick])))
+    if (!buffer->source &&
+        (step == m->reference || (birth && !m->has_birth[tick] && !m->trace->slots.items[event->slot].is_result)))
         buffer->source = step;
     m->has_birth[tick] |= birth && buffer->source == step;
     return buffer->source == step;
@@ -112,7 +113,9 @@ static int32_t span_of(const life *buffer, const off_buffer *out, int32_t tick_c
 
 static bool emit(const off_slot *slot, life *buffer, off_step *step) {
     bool exists = slot->kind == OFFRT_ACTIVATION ? buffer->born >= 0 : buffer->source || slot->holder || slot->was_held;
-    if (!exists)
+    const off_use *uses = buffer->uses.items;
+    if (!exists || (slot->is_result && (slot->is_unfit || buffer->uses.count != 2 || uses[0].first != buffer->born ||
+                                        uses[1].first <= buffer->born + 1)))
         return true;
     off_buffer *out = &step->buffers[step->buffer_count++];
     *out = (off_buffer){.kind = slot->kind,
@@ -123,6 +126,8 @@ static bool emit(const off_slot *slot, life *buffer, off_step *step) {
                         .use_count = tidy_uses(buffer->uses.items, buffer->uses.count)};
     buffer->uses.items = NULL;
     out->span = span_of(buffer, out, step->tick_count);
+    if (slot->is_result)
+        out->recipe = (off_recipe){.lead_ticks = 1, .due_ticks = out->span - 1, .by_script = true};
     return out->name;
 }
 

@@ -186,5 +186,6 @@ offrt_status off_trace_merge(const off_trace *trace, int64_t input_bytes, off_pr
     OFF_TRY(off_trace_merge_buffers(trace, reference, &profile->step, err));
     if (input_bytes)
         OFF_TRY(off_trace_resize(trace, reference, input_bytes, profile, err));
+    off_settle_results(profile);
     return off_attribute_to_modules(profile, err);
 }

@@ -71,20 +71,52 @@ static void learn_write(void *learner, offrt_buffer *buffer) {
     }
 }
 
-/* Queues the buffer to be born at the next tick, under the identity `name` followed by `suffix`. */
-static void announce(off_recorder *recorder, offrt_buffer *buffer, const char *name, const char *suffix) {
+/* The slot of the identity `name` followed by `suffix`. It is valid unless memory has run out. */
+static int32_t slot_for(off_recorder *recorder, offrt_buffer_kind kind, const char *name, const char *suffix) {
     off_trace *trace = &recorder->trace;
     char *key;
     int32_t slot = -1;
-    if (asprintf(&key, "%d%s%s", (int)buffer->kind, name, suffix) >= 0) {
+    if (asprintf(&key, "%d%s%s", (int)kind, name, suffix) >= 0) {
         slot = off_names_add(&trace->slot_keys, key);
         free(key);
     }
     if (slot == (int32_t)trace->slots.count)
-        PUSH(recorder, trace->slots, (off_slot){.kind = buffer->kind, .name = trace->slot_keys.texts.items[slot] + 1});
+        PUSH(recorder, trace->slots, (off_slot){.kind = kind, .name = trace->slot_keys.texts.items[slot] + 1});
     recorder->out_of_memory |= slot < 0;
+    return slot;
+}
+
+/* Queues the buffer to be born at the next tick. */
+static void announce(off_recorder *recorder, offrt_buffer *buffer, const char *name, const char *suffix) {
+    int32_t slot = slot_for(recorder, buffer->kind, name, suffix);
     if (!recorder->out_of_memory)
         PUSH(recorder, recorder->newborns, (off_newborn){buffer, slot});
+}
+
+int32_t off_recorder_note_result(off_recorder *recorder, int64_t size_bytes) {
+    off_traced_step *step = off_current_step(recorder);
+    off_traced_tick *tick = step->ticks.count ? &step->ticks.items[step->ticks.count - 1] : NULL;
+    if (!tick || tick->kind != OFFRT_TICK_SAVE || tick->saved_bytes || recorder->out_of_memory)
+        return -1;
+    char suffix[32];
+    snprintf(suffix, sizeof suffix, "#%d", recorder->save_counts.items[tick->label] - 1);
+    int32_t number = slot_for(recorder, OFFRT_ACTIVATION, recorder->trace.labels.texts.items[tick->label], suffix);
+    if (recorder->out_of_memory)
+        return -1;
+    off_slot *slot = &recorder->trace.slots.items[number];
+    slot->is_result = true;
+    slot->size_bytes = off_max(slot->size_bytes, size_bytes);
+    step->saved_bytes += tick->saved_bytes = size_bytes;
+    log_event(recorder, OFF_BORN, number);
+    return number;
+}
+
+void off_recorder_note_repeat(off_recorder *recorder, int32_t number, bool the_same) {
+    if ((size_t)number >= recorder->trace.slots.count || !recorder->trace.slots.items[number].is_result)
+        return;
+    recorder->trace.slots.items[number].is_unfit |= !the_same;
+    log_event(recorder, OFF_READ, number);
+    log_event(recorder, OFF_DIED, number);
 }
 
 offrt_status off_recorder_name(off_recorder *recorder, offrt_buffer *buffer, const char *name, offrt_error *err) {
@@ -194,7 +226,7 @@ static offrt_status begin_interval(off_recorder *recorder, offrt_error *err) {
 
 unsigned off_recorder_wants(const off_recorder *recorder) {
     bool tries = recorder->trace.steps.items[recorder->trace.steps.count - 1].tries && !recorder->skims;
-    return OFF_WANTS_OPERATIONS | OFF_WANTS_EVERY_TICK |
+    return OFF_WANTS_OPERATIONS | OFF_WANTS_EVERY_TICK | (stage(recorder) == OFF_STAGE_WARM_UP ? OFF_WANTS_PROOF : 0) |
            (tries ? OFF_WANTS_TAPE | OFF_WANTS_CALLS | OFF_WANTS_RECIPE : 0);
 }
 

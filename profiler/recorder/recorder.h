@@ -81,6 +81,13 @@ offrt_status off_recorder_end_trial(off_recorder *recorder, offrt_error *err);
  * it nor a source has changed since. Only then does the profile get the recipe. */
 void off_recorder_confirm_trial(off_recorder *recorder, const offrt_buffer *buffer);
 
+/* Follows a save tick that added no activation: within a checkpoint, the script has just made a result that it does
+ * not keep. Gives a number for the next function, or -1. */
+int32_t off_recorder_note_result(off_recorder *recorder, int64_t size_bytes);
+/* Follows an unpack tick whose interval holds nothing but the script's repeat of that call. Once its result has not
+ * been `the_same`, the profile lacks it. */
+void off_recorder_note_repeat(off_recorder *recorder, int32_t number, bool the_same);
+
 /* Leaves out of the profile whatever happens until the next tick. */
 offrt_status off_recorder_pause(off_recorder *recorder, offrt_error *err);
 

@@ -64,8 +64,9 @@ typedef struct off_slot {
     offrt_buffer *holder;
     bool was_held; /* when the recording was suspended */
     bool hides_writes;
-    size_t last_use; /* the index of its latest read or write in the current step's events, or a stale one */
-    size_t trial;    /* the index of its trial in the current step, or a stale one */
+    bool is_result, is_unfit; /* of a checkpoint's call, and one that gave other bits when it was repeated */
+    size_t last_use;          /* the index of its latest read or write in the current step's events, or a stale one */
+    size_t trial;             /* the index of its trial in the current step, or a stale one */
 } off_slot;
 
 typedef struct off_trace {
@@ -106,6 +107,9 @@ offrt_status off_trace_merge_buffers(const off_trace *trace, const off_traced_st
 /* `buffer_ids` gives each slot's buffer in the step, or -1. */
 offrt_status off_trace_merge_trials(const off_trace *trace, const off_traced_step *reference, const int32_t *buffer_ids,
                                     off_step *step, offrt_error *err);
+
+/* Gives each result the time of the interval in which the script repeats its call, and takes over the memory. */
+void off_settle_results(off_profile *profile);
 
 /* Finds the module of each interval and buffer. */
 offrt_status off_attribute_to_modules(off_profile *profile, offrt_error *err);

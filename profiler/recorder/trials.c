@@ -1,5 +1,7 @@
-/* Turns the trials that the client confirmed into the profile's recipes. */
+/* Turns the trials that the client confirmed, and the calls that the script repeated, into the profile's recipes. */
 #include "profiler/recorder/trace.h"
+
+#include "base/numbers.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -22,7 +24,8 @@ static bool follows_a_gap(const off_buffer *buffer, int32_t tick) {
 static bool can_be_source(const off_step *step, const off_buffer *source, int32_t born, int32_t due) {
     if (source->kind == OFFRT_PARAMETER)
         return source->born < 0;
-    return source->kind == OFFRT_ACTIVATION && source->born < born && off_buffer_alive(step, source, due);
+    return source->kind == OFFRT_ACTIVATION && !source->recipe.by_script && source->born < born &&
+           off_buffer_alive(step, source, due);
 }
 
 /* The profile's step may differ from the one with the trials, in its ticks and in its lives. */
@@ -82,7 +85,7 @@ static int32_t counterpart(const off_step *step, const int32_t *born, int32_t id
 static bool repeat_recipe(off_step *step, const int32_t *born, int32_t id, int32_t shift) {
     off_recipe recipe = step->buffers[id].recipe;
     int32_t other = counterpart(step, born, id, shift);
-    off_buffer *buffer = other < 0 || !recipe.due_ticks ? NULL : &step->buffers[other];
+    off_buffer *buffer = other < 0 || !recipe.due_ticks || recipe.by_script ? NULL : &step->buffers[other];
     bool fit = buffer && !off_has_recipe(buffer) && follows_a_gap(buffer, buffer->born + recipe.due_ticks);
     int32_t *sources = fit ? calloc((size_t)recipe.source_count + 1, sizeof *sources) : NULL;
     if (fit && !sources)
@@ -128,4 +131,18 @@ offrt_status off_trace_merge_trials(const off_trace *trace, const off_traced_ste
     for (size_t s = trace->steps.count - 1; ok && s-- > OFF_STAGE_TIMED;)
         ok = take_trials((context){trace, &trace->steps.items[s], buffer_ids, NULL, step}, reference);
     return ok && repeat_recipes(reference, step) ? OFFRT_OK : off_no_memory(err);
+}
+
+void off_settle_results(off_profile *profile) {
+    const off_step *step = &profile->step;
+    for (off_buffer *result = step->buffers; result < step->buffers + step->buffer_count; result++) {
+        if (!result->recipe.by_script)
+            continue;
+        int32_t due = result->born + result->recipe.due_ticks;
+        off_tick *tick = &step->ticks[due];
+        result->recipe.compute_s = profile->intervals[due].compute_s;
+        result->recipe.scratch_bytes = off_max(tick->growth_bytes - result->size_bytes, 0);
+        tick->unmanaged_bytes = off_max(tick->unmanaged_bytes - tick->growth_bytes, 0);
+        tick->growth_bytes = 0;
+    }
 }

@@ -53,9 +53,9 @@ static offrt_status check_version(const char *path, const unsigned char *header,
                         "`offprof record` wrote",
                         path);
     long long version = big_endian(header + AT_USER_VERSION, 4);
-    if (version != OFF_PROFILE_VERSION)
-        return off_fail(err, OFFRT_INVALID, "%s has format version %lld, and this offplan reads version %d; %s%s", path,
-                        version, OFF_PROFILE_VERSION, version > OFF_PROFILE_VERSION ? "upgrade offplan, or " : "",
+    if (version < 1 || version > OFF_PROFILE_VERSION)
+        return off_fail(err, OFFRT_INVALID, "%s has format version %lld, and this offplan reads up to version %d; %s%s",
+                        path, version, OFF_PROFILE_VERSION, version > OFF_PROFILE_VERSION ? "upgrade offplan, or " : "",
                         OFF_RECORD_AGAIN);
     return OFFRT_OK;
 }

@@ -13,6 +13,10 @@ static void add_life(const off_step *step, const off_buffer *buffer, kind_bytes 
     changes[(born + buffer->span) % step->tick_count][buffer->kind] -= buffer->size_bytes;
     if (born + buffer->span >= step->tick_count)
         changes[0][buffer->kind] += buffer->size_bytes;
+    if (buffer->recipe.by_script) {
+        changes[born + 1][buffer->kind] -= buffer->size_bytes;
+        changes[born + 1 + off_plain_absence(buffer)][buffer->kind] += buffer->size_bytes;
+    }
 }
 
 offrt_status off_profile_peak(const off_profile *profile, off_peak *out, offrt_error *err) {

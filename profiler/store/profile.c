@@ -88,8 +88,9 @@ static offrt_status validate_link(const off_profile *profile, off_tier tier, off
     return OFFRT_OK;
 }
 
-static const char *fault_in_candidate(const off_step *step, const off_candidate *candidate, int32_t least_buffer) {
-    if (step->device != OFF_DEVICE_CUDA)
+static const char *fault_in_candidate(const off_step *step, const off_candidate *candidate, int32_t least_buffer,
+                                      bool for_host) {
+    if (for_host && step->device != OFF_DEVICE_CUDA)
         return "is on a device other than CUDA";
     if (candidate->buffer < least_buffer || candidate->buffer >= step->buffer_count ||
         step->buffers[candidate->buffer].kind != OFFRT_PARAMETER)
@@ -98,17 +99,18 @@ static const char *fault_in_candidate(const off_step *step, const off_candidate 
         step->ticks[candidate->tick].kind != OFFRT_TICK_UPDATE)
         return "is not at an update tick";
     bool sized = candidate->value_bytes == 2 || candidate->value_bytes == 4 || candidate->value_bytes == 8;
-    if ((unsigned)candidate->way >= OFF_HOST_WAYS || !sized || !within(candidate->bytes_per_s, 1, MAX_BYTES_PER_S))
+    if (for_host &&
+        ((unsigned)candidate->way >= OFF_HOST_WAYS || !sized || !within(candidate->bytes_per_s, 1, MAX_BYTES_PER_S)))
         return "has an unknown way or an absurd figure";
     return NULL;
 }
 
-static offrt_status validate_candidates(const off_profile *profile, offrt_error *err) {
-    for (int32_t c = 0; c < profile->candidate_count; c++) {
-        const off_candidate *candidate = &profile->candidates[c];
-        const char *fault = fault_in_candidate(&profile->step, candidate, c ? candidate[-1].buffer + 1 : 0);
+static offrt_status validate_candidates(const off_step *step, const off_candidate *candidates, int32_t count,
+                                        bool for_host, offrt_error *err) {
+    for (int32_t c = 0; c < count; c++) {
+        const char *fault = fault_in_candidate(step, &candidates[c], c ? candidates[c - 1].buffer + 1 : 0, for_host);
         if (fault)
-            return off_fail(err, OFFRT_INVALID, "host candidate %d %s", c, fault);
+            return off_fail(err, OFFRT_INVALID, "%s candidate %d %s", for_host ? "host" : "early", c, fault);
     }
     return OFFRT_OK;
 }
@@ -141,7 +143,8 @@ offrt_status off_profile_validate(const off_profile *profile, offrt_error *err) 
     OFF_TRY(validate_header(profile, err));
     OFF_TRY(validate_modules(profile, err));
     OFF_TRY(validate_intervals(profile, err));
-    OFF_TRY(validate_candidates(profile, err));
+    OFF_TRY(validate_candidates(&profile->step, profile->candidates, profile->candidate_count, true, err));
+    OFF_TRY(validate_candidates(&profile->step, profile->early_candidates, profile->early_count, false, err));
     OFF_TRY(validate_ranks(profile, err));
     OFF_TRY(validate_link(profile, OFF_TIER_HOST, err));
     return validate_link(profile, OFF_TIER_DISK, err);
@@ -157,6 +160,7 @@ void off_profile_free(off_profile *profile) {
     free(profile->buffer_modules);
     free(profile->modules);
     free(profile->candidates);
+    free(profile->early_candidates);
     free(profile->ranks);
     free(profile->device_name);
     free(profile->clock);

@@ -5,7 +5,7 @@
 #include "base/link.h"
 #include "base/step.h"
 
-#define OFF_PROFILE_VERSION 1
+#define OFF_PROFILE_VERSION 2
 
 /* No profile goes beyond these, or the limits in step.h. */
 #define OFF_MAX_PROFILE_BYTES ((int64_t)1 << 30)
@@ -47,7 +47,8 @@ typedef enum off_host_way { OFF_BY_KERNEL, OFF_BY_SLICE, OFF_BY_WHOLE, OFF_HOST_
 
 extern const char *const off_host_way_names[OFF_HOST_WAYS];
 
-/* A parameter that the host could update. Those that share a tick go there together or not at all. */
+/* A parameter that the host could update, or that could be updated early. Those that share a tick do so together or not
+ * at all. The way and its figures are only for the host. */
 typedef struct off_candidate {
     int32_t buffer;
     int32_t tick; /* of kind OFFRT_TICK_UPDATE */
@@ -79,6 +80,8 @@ typedef struct off_profile {
     off_link links[OFF_TIERS];
     off_candidate *candidates; /* only under CUDA; in the order of their buffers */
     int32_t candidate_count;
+    off_candidate *early_candidates; /* in the same order */
+    int32_t early_count;
     /* None for a single process. Otherwise the rest describes one rank that needs as much as any of these, and the free
      * memory and disk are its share of the node's. */
     off_rank *ranks;

@@ -150,7 +150,7 @@ static bool merge_buffers(const merger *m) {
         int32_t known = find_buffer(m, buffer);
         if (known >= 0)
             into->step.buffers[known].size_bytes = off_max(into->step.buffers[known].size_bytes, buffer->size_bytes);
-        else if (!m->strays) /* Otherwise its ticks have no counterparts, and the guard will see to it. */
+        else if (!m->strays && !buffer->recipe.by_script) /* The guard will see to the others. */
             take_buffer(m, b);
     }
     return true;

@@ -174,6 +174,15 @@ static offrt_status keep_row(reader *r, off_table_id id, const off_row *row, off
         return keep_recipe(r, row, err);
     case OFF_TABLE_SOURCES:
         return keep_source(r, row, err);
+    case OFF_TABLE_RESULTS:
+        OFF_TRY(advance_to_buffer(r, row->result.buffer, err));
+        step->buffers[r->least_buffer++].recipe.by_script = true;
+        return OFFRT_OK;
+    case OFF_TABLE_EARLY:
+        if (!ROOM(r, profile->early_candidates, capacity))
+            return off_no_memory(err);
+        profile->early_candidates[profile->early_count++] = row->candidate;
+        return OFFRT_OK;
     case OFF_TABLE_CANDIDATES:
         if (!ROOM(r, profile->candidates, capacity))
             return off_no_memory(err);

@@ -16,9 +16,9 @@ _Static_assert(sizeof(off_phase) == sizeof(int32_t), "enumerations are copied as
     { name, OFF_COLUMN_ENUM, offsetof(off_row, field), "TEXT NOT NULL", names, count }
 
 static const char *const direction_names[OFF_DIRECTIONS] = {"out", "in"};
-static const char *const summed_table_names[OFF_TABLE_CHECKSUMS] = {"profile", "links",           "model", "modules",
-                                                                    "ticks",   "buffers",         "uses",  "recipes",
-                                                                    "sources", "host_candidates", "ranks", "calls"};
+static const char *const summed_table_names[OFF_TABLE_CHECKSUMS] = {
+    "profile", "links",   "model",           "modules", "ticks", "buffers", "uses",
+    "recipes", "sources", "host_candidates", "ranks",   "calls", "results", "early_candidates"};
 
 static const off_column profile_columns[] = {
     ENUM("device", profile.step.device, off_device_names, OFF_DEVICE_KINDS),
@@ -133,6 +133,16 @@ static const off_column call_columns[] = {
     COLUMN("tick", INT32, call.tick, "INTEGER NOT NULL REFERENCES ticks"),
 };
 
+static const off_column result_columns[] = {
+    COLUMN("buffer", INT32, result.buffer, "INTEGER PRIMARY KEY REFERENCES recipes"),
+};
+
+static const off_column early_columns[] = {
+    COLUMN("buffer", INT32, candidate.buffer, "INTEGER PRIMARY KEY REFERENCES buffers"),
+    COLUMN("tick", INT32, candidate.tick, "INTEGER NOT NULL REFERENCES ticks"),
+    INTEGER("clipped", BOOL, candidate.clipped),
+};
+
 static const off_column checksum_columns[] = {
     ENUM("table_name", checksum.table, summed_table_names, OFF_TABLE_CHECKSUMS),
     INTEGER("checksum", INT64, checksum.value),
@@ -151,6 +161,8 @@ const off_table off_tables[OFF_TABLES] = {
     {"host_candidates", candidate_columns, OFF_COUNT(candidate_columns), OFF_MAX_BUFFERS, true},
     {"ranks", rank_columns, OFF_COUNT(rank_columns), OFF_MAX_RANKS, true},
     {"calls", call_columns, OFF_COUNT(call_columns), OFF_MAX_CALLS, true},
+    {"results", result_columns, OFF_COUNT(result_columns), OFF_MAX_BUFFERS, true},
+    {"early_candidates", early_columns, OFF_COUNT(early_columns), OFF_MAX_BUFFERS, true},
     {"checksums", checksum_columns, OFF_COUNT(checksum_columns), OFF_TABLE_CHECKSUMS, false},
 };
 
@@ -162,7 +174,9 @@ const char off_views_sql[] =
     "  SELECT id, NULL, 0 FROM ticks\n"
     "  UNION ALL SELECT coalesce(born, 0), kind, size_bytes FROM buffers\n"
     "  UNION ALL SELECT 0, kind, size_bytes FROM buffers, step WHERE born + span >= length\n"
-    "  UNION ALL SELECT (born + span) % length, kind, -size_bytes FROM buffers, step WHERE born IS NOT NULL),\n"
+    "  UNION ALL SELECT (born + span) % length, kind, -size_bytes FROM buffers, step WHERE born IS NOT NULL\n"
+    "  UNION ALL SELECT born + 1, kind, -size_bytes FROM buffers JOIN results ON buffer = id\n"
+    "  UNION ALL SELECT born + span - 1, kind, size_bytes FROM buffers JOIN results ON buffer = id),\n"
     "alive AS (\n"
     "  SELECT tick,\n"
     "    sum(sum(bytes * (kind IS 'activation'))) OVER running AS activation_bytes,\n"

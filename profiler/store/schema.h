@@ -49,6 +49,8 @@ typedef enum off_table_id {
     OFF_TABLE_CANDIDATES,
     OFF_TABLE_RANKS,
     OFF_TABLE_CALLS,
+    OFF_TABLE_RESULTS,
+    OFF_TABLE_EARLY,
     OFF_TABLE_CHECKSUMS,
     OFF_TABLES
 } off_table_id;
@@ -94,6 +96,9 @@ typedef union off_row {
     struct {
         int32_t buffer, is;
     } source;
+    struct {
+        int32_t buffer;
+    } result;
     off_candidate candidate;
     off_rank rank;
     struct {

@@ -81,6 +81,8 @@ static void insert_buffer(writer *w, const off_profile *profile, int32_t b) {
         insert(w, OFF_TABLE_USES, &(off_row){.use = {b, buffer->uses[u]}});
     if (off_has_recipe(buffer))
         insert(w, OFF_TABLE_RECIPES, &(off_row){.recipe = {b, buffer->recipe}});
+    if (buffer->recipe.by_script)
+        insert(w, OFF_TABLE_RESULTS, &(off_row){.result = {b}});
     for (int32_t s = 0; s < buffer->recipe.source_count; s++)
         insert(w, OFF_TABLE_SOURCES, &(off_row){.source = {b, buffer->recipe.sources[s]}});
 }
@@ -97,6 +99,8 @@ static void insert_profile(writer *w, const off_profile *profile) {
         insert(w, OFF_TABLE_TICKS, &(off_row){.tick = {t, step->ticks[t], profile->intervals[t]}});
     for (int32_t b = 0; b < step->buffer_count; b++)
         insert_buffer(w, profile, b);
+    for (int32_t c = 0; c < profile->early_count; c++)
+        insert(w, OFF_TABLE_EARLY, &(off_row){.candidate = profile->early_candidates[c]});
     for (int32_t c = 0; c < profile->candidate_count; c++)
         insert(w, OFF_TABLE_CANDIDATES, &(off_row){.candidate = profile->candidates[c]});
     for (int32_t r = 0; r < profile->rank_count; r++)

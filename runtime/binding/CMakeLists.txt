@@ -5,8 +5,9 @@ if(NOT Python_FOUND)
 endif()
 
 add_library(off_native MODULE
-  block.c callbacks.c describe.c engine.c gate.c hooks.c host.c inference.c intercept.c ledger.c libtorch.c marks.c
-  module.c pacer.c plans.c ranks.c recording.c reserve.c saved.c sleep.c storage.c windows.c)
+  block.c callbacks.c candidates.c describe.c dispatch.c early.c engine.c gate.c hooks.c host.c inference.c intercept.c
+  ledger.c libtorch.c lineage.c marks.c module.c numbers.c pacer.c plans.c ranks.c recording.c reserve.c saved.c sleep.c
+  storage.c windows.c)
 target_include_directories(off_native SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
 target_compile_definitions(off_native PRIVATE Py_LIMITED_API=0x030A0000 PY_SSIZE_T_CLEAN)
 target_link_libraries(off_native PRIVATE off_recorder off_heap off_host)

@@ -23,7 +23,8 @@
     X(warn) X(watch_saved_tensors) X(weights_of) X(will_write)
 /* PyTorch's classes and functions, which _torch/probe.py hands over by these names. */
 #define OFF_TORCH(X)                                                                                                   \
-    X(Parameter) X(Tensor) X(current_node) X(local) X(refuse_modified) X(set_compiler) X(top_saved_tensor_hooks)       \
+    X(Parameter) X(Tensor) X(current_node) X(local) X(refuse_modified) X(set_compiler) X(storage_at) \
+    X(top_saved_tensor_hooks)       \
     X(unseen)
 /* clang-format on */
 #define OFF_WORD(word) PyObject *word;
@@ -35,6 +36,10 @@ extern struct off_torch { OFF_TORCH(OFF_WORD) } off_torch;
 bool off_in_backward(void);
 bool off_is_tracing(void);
 long long off_forward_node(void);
+/* Whether an observer of ours is its one dispatch mode. */
+bool off_has_only_observer(void);
+/* While it is above zero, this thread's lineage takes no notice of operator calls. */
+extern _Thread_local int off_hidden_calls;
 
 /* An exception stays raised after these two. */
 /* Drops an autograd node, and gives a number for it that is negative, and so is no forward node's. */
@@ -82,8 +87,9 @@ bool off_python_strings(PyObject *list, char ***strings, int32_t *count);
 /* Appends a new reference to a list. On failure drops the list too, and returns NULL. */
 PyObject *off_python_appended(PyObject *list, PyObject *item);
 
-/* Fills in a finished profile's candidates for updates on the host. False with an exception raised. */
-bool off_python_candidates(PyObject *by_name, off_profile *profile);
+/* Fills in a finished profile's candidates for updates on the host and for early ones. False with an exception raised.
+ */
+bool off_python_candidates(PyObject *both, off_profile *profile);
 
 /* The runtime of a _native.Engine, and its client if `client` is not NULL. NULL, with an exception raised, if it is
  * closed. */
@@ -93,9 +99,10 @@ offrt *off_engine_runtime(PyObject *object, off_python_client **client);
 void off_reserve_set_optional(bool is_optional);
 
 extern PyObject *off_python_error;
-extern PyType_Spec off_engine_spec, off_block_spec, off_ledger_spec, off_pacer_spec, off_saved_spec;
-extern PyMethodDef off_gate_functions[], off_host_functions[], off_inference_functions[], off_intercept_functions[],
-    off_mark_functions[], off_rank_functions[], off_reserve_functions[], off_saved_functions[], off_sleep_functions[],
+extern PyType_Spec off_engine_spec, off_block_spec, off_ledger_spec, off_lineage_spec, off_pacer_spec, off_saved_spec;
+extern PyMethodDef off_dispatch_functions[], off_lineage_functions[], off_number_functions[], off_gate_functions[],
+    off_host_functions[], off_inference_functions[], off_intercept_functions[], off_mark_functions[],
+    off_rank_functions[], off_reserve_functions[], off_saved_functions[], off_sleep_functions[],
     off_storage_functions[], off_torch_functions[], off_window_functions[];
 
 #endif

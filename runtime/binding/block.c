@@ -1,6 +1,7 @@
 /* _native.Block: the part of a Python buffer that the runtime calls on in every move. Python is asked only about what
  * is rare. Each method may be called again after an interrupt, to the same effect. */
 #include "runtime/binding/gate.h"
+#include "runtime/binding/numbers.h"
 #include "runtime/binding/objects.h"
 
 /* The target of a weak reference, or None. */
@@ -184,15 +185,21 @@ static bool relocate(off_block *self, PyObject *storage, char *address, int plac
     bool arrives = off_is_set(self->block) && place == OFFRT_ON_DEVICE;
     off_storage *donor = arrives ? off_storage_of(self->block) : NULL;
     PyObject *note = arrives && !donor ? NULL : off_note_of(storage), *snapshot = target_of(self->snapshot);
-    bool moved = note && tell(snapshot, off_words.part) && off_unwatch(storage) &&
-                 (opens_window ? off_window_open(self, address, NULL) : exchange_memory(self, storage, donor, address));
+    off_number number = off_number_of(storage_at(self));
+    /* Parting it from a twin first would copy what is about to be freed. */
+    bool only_repoints = !donor && !opens_window && !is_addressed(storage);
+    bool moved =
+        note && tell(snapshot, off_words.part) && (only_repoints || off_unwatch(storage)) &&
+        (opens_window ? off_window_open(self, address, NULL) : exchange_memory(self, storage, donor, address)) &&
+        (!only_repoints || off_unwatch(storage));
     if (moved) {
         self->address = (uintptr_t)storage_at(self)->pointer.data;
         self->away = (char)(place != OFFRT_ON_DEVICE);
         self->move_count++;
         self->left_exposed = (char)(self->left_exposed || is_exposed_activation(self));
-        bool watched = place == OFFRT_ON_DEVICE || note != Py_None || snapshot != Py_None;
+        bool watched = place == OFFRT_ON_DEVICE || note != Py_None || snapshot != Py_None || number;
         moved = (!watched || off_watch(storage, note)) && tell(snapshot, off_words.join);
+        off_set_number(storage_at(self), moved ? number : 0);
     }
     Py_DECREF(snapshot);
     Py_XDECREF(note);

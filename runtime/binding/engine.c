@@ -318,7 +318,7 @@ static PyMethodDef methods[] = {
     {"close", (PyCFunction)engine_close, METH_NOARGS, NULL},
     {"usable_bytes", (PyCFunction)engine_usable_bytes, METH_NOARGS, NULL},
     {"set_host_limit", (PyCFunction)engine_set_host_limit, METH_O, NULL},
-    OFF_RECORDING_METHODS(ENTRY) OFF_PLAN_METHODS(ENTRY){NULL, NULL, 0, NULL},
+    OFF_RECORDING_METHODS(ENTRY) OFF_PLAN_METHODS(ENTRY) OFF_EARLY_METHODS(ENTRY){NULL, NULL, 0, NULL},
 };
 
 static PyType_Slot slots[] = {{Py_tp_init, (void *)engine_init}, {Py_tp_methods, methods}, {0, NULL}};

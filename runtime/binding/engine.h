@@ -49,19 +49,24 @@ offrt_status off_engine_new_recorder(engine *self, int *number, offrt_error *err
     X(open_recorder, METH_NOARGS) X(resume_recorder, METH_VARARGS) X(suspend_recorder, METH_NOARGS)                    \
     X(close_recorder, METH_O) X(recorded, METH_O) X(set_room, METH_O) X(is_recording, METH_NOARGS) X(touch, METH_O)    \
     X(begin_trial, METH_VARARGS) X(end_trial, METH_NOARGS) X(confirm_trials, METH_O) X(write_profile, METH_VARARGS) \
-    X(hurry, METH_NOARGS)
+    X(hurry, METH_NOARGS) X(note_result, METH_O) X(note_repeat, METH_VARARGS)
 
 /* plans.c */
 #define OFF_PLAN_METHODS(X)                                                                                            \
     X(set_plan, METH_O) X(add_plan, METH_O) X(use_plan, METH_VARARGS) X(remove_plan, METH_O) X(expects, METH_VARARGS)  \
     X(repeat_step, METH_NOARGS) X(progress, METH_NOARGS) X(departures, METH_NOARGS) X(count_as_recorded, METH_NOARGS)  \
     X(has_recipes, METH_NOARGS) X(planned_labels, METH_O) X(silent_labels, METH_O) X(check_model, METH_O)              \
-    X(planned_model, METH_NOARGS) X(planned_names, METH_VARARGS)
+    X(planned_model, METH_NOARGS) X(planned_names, METH_VARARGS) X(has_fallback, METH_NOARGS) X(fall_back, METH_O)
+
+/* early.c */
+#define OFF_EARLY_METHODS(X)                                                                                           \
+    X(early_now, METH_NOARGS) X(step_aside, METH_O) X(pass_place, METH_VARARGS) X(exchange, METH_VARARGS)
 /* clang-format on */
 
 #define OFF_DECLARE(name, flags) PyObject *off_engine_##name(engine *self, PyObject *arguments);
 OFF_RECORDING_METHODS(OFF_DECLARE)
 OFF_PLAN_METHODS(OFF_DECLARE)
+OFF_EARLY_METHODS(OFF_DECLARE)
 #undef OFF_DECLARE
 
 #endif

@@ -115,8 +115,12 @@ static bool (*mode_is_enabled)(void);
 static int64_t (*mode_count)(void);
 static _Atomic int observer_count;
 
+bool off_has_only_observer(void) {
+    return observer_count && mode_count() == 1;
+}
+
 static bool other_mode_is_enabled(void) {
-    return mode_is_enabled() && !(observer_count && mode_count() == 1);
+    return mode_is_enabled() && !off_has_only_observer();
 }
 
 static PyObject *hide_observers(PyObject *module, PyObject *argument) {

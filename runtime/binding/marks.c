@@ -1,5 +1,5 @@
 /* Marks storages copy-on-write, with or without a second owner. _native.pyi says what that is for. */
-#include "runtime/binding/storage.h"
+#include "runtime/binding/numbers.h"
 
 #include <dlfcn.h>
 
@@ -14,10 +14,10 @@ typedef struct owner {
 
 static owner (*lazy_clone)(off_storage *storage);
 static PyObject *(*wrap_storage)(owner *moved);
+static void (*mark_deleter)(void *);
 
-/* Some versions, such as 2.13, keep the function that clears a mark when a resize replaces the marked memory, and it
- * then fails an assertion at the next write. This one stands in for it there. */
-static bool marks_outlive_resizes;
+/* Later versions, such as 2.13, keep the function that clears a mark when the marked memory is replaced, and it then
+ * fails an assertion at the next write. This one stands in for it there. */
 static void (*materialize_marked)(off_storage *);
 
 static void materialize_if_marked(off_storage *target) {
@@ -26,35 +26,65 @@ static void materialize_if_marked(off_storage *target) {
 }
 
 static void keep_mark_honest(off_storage *target) {
+    static bool has_looked;
     Dl_info symbol;
-    if (!materialize_marked && dladdr((void *)(uintptr_t)target->materialize, &symbol) && symbol.dli_sname &&
+    if (!has_looked && dladdr((void *)(uintptr_t)target->materialize, &symbol) && symbol.dli_sname &&
         strstr(symbol.dli_sname, "materialize_cow"))
         materialize_marked = target->materialize;
+    has_looked = true;
     if (materialize_marked && target->materialize == materialize_marked)
         target->materialize = materialize_if_marked;
 }
 
 /* Recent versions copy a GPU's storage instead of marking it, if it is mapped or from another stream. So it passes for
- * the CPU's meanwhile. Asking for its address first clears what a resize has left of a mark, and raises in Python where
- * PyTorch forbids access. */
+ * the CPU's meanwhile. */
+static off_storage *share(off_storage *target) {
+    if (!off_is_marked(target))
+        off_set_number(target, 0);
+    uint16_t device = target->device;
+    target->device = CPU_LABEL;
+    off_storage *copy = lazy_clone(target).storage;
+    target->device = device;
+    if (!copy)
+        return NULL;
+    copy->device = device;
+    off_set_number(copy, 0);
+    keep_mark_honest(target);
+    keep_mark_honest(copy);
+    return copy;
+}
+
+static bool discard(off_storage *copy) {
+    if (copy) {
+        copy->reference_counts = 0;
+        copy->virtual_table[DELETING_DESTRUCTOR](copy);
+    }
+    return copy;
+}
+
+/* Asking for its address first clears what a resize has left of a mark, and raises in Python where PyTorch forbids
+ * access. */
 static off_storage *clone(PyObject *storage, off_storage *target) {
     if (!lazy_clone && !(off_torch_function("libc10.so", "_ZN3c104impl3cow18lazy_clone_storageERNS_11StorageImplE",
                                             (void *)&lazy_clone)))
         return NULL;
     if (!off_is_marked(target) && !off_unwatch(storage))
         return NULL;
-    uint16_t device = target->device;
-    target->device = CPU_LABEL;
-    off_storage *copy = lazy_clone(target).storage;
-    target->device = device;
-    if (!copy) {
+    off_storage *copy = share(target);
+    if (copy)
+        mark_deleter = copy->pointer.deleter;
+    else
         PyErr_SetString(off_python_error, "PyTorch cannot mark this storage copy-on-write");
-        return NULL;
-    }
-    copy->device = device;
-    if (marks_outlive_resizes)
-        keep_mark_honest(target);
     return copy;
+}
+
+bool off_mark_new(off_storage *storage) {
+    return mark_deleter &&
+           (off_is_marked(storage) ? storage->pointer.deleter == mark_deleter : discard(share(storage)));
+}
+
+PyObject *off_storage_object(off_storage *storage) {
+    return PyObject_CallFunction(off_torch.storage_at, "K", (unsigned long long)(uintptr_t)storage);
 }
 
 off_storage *off_storage_of(PyObject *storage) {
@@ -84,12 +114,7 @@ bool off_watch(PyObject *storage, PyObject *note) {
     Py_XDECREF(entry);
     if (!noted || off_is_marked(target))
         return noted;
-    off_storage *copy = clone(storage, target);
-    if (copy) {
-        copy->reference_counts = 0;
-        copy->virtual_table[DELETING_DESTRUCTOR](copy);
-    }
-    return copy;
+    return discard(clone(storage, target));
 }
 
 /* Through Python, since parting a storage from its twin allocates, and may raise. */
@@ -109,7 +134,8 @@ static PyObject *our_mark(PyObject *storage) {
 }
 
 bool off_has_our_mark(PyObject *storage) {
-    return our_mark(storage);
+    const off_storage *target = off_storage_of(storage);
+    return target && off_is_marked(target) && target->pointer.deleter == mark_deleter;
 }
 
 PyObject *off_note_of(PyObject *storage) {
@@ -141,7 +167,7 @@ static PyObject *twin(PyObject *module, PyObject *storage) {
 
 static PyObject *has_our_mark(PyObject *module, PyObject *storage) {
     (void)module;
-    bool found = our_mark(storage);
+    bool found = off_has_our_mark(storage);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(found);
 }
 
@@ -150,18 +176,7 @@ static PyObject *note_of(PyObject *module, PyObject *storage) {
     return off_note_of(storage);
 }
 
-static PyObject *keep_marks_honest(PyObject *module, PyObject *unused) {
-    (void)module, (void)unused;
-    marks_outlive_resizes = true;
-    return Py_BuildValue("");
-}
-
 PyMethodDef off_mark_functions[] = {
-    {"watch", watch, METH_VARARGS, NULL},
-    {"unwatch", unwatch, METH_O, NULL},
-    {"twin", twin, METH_O, NULL},
-    {"has_our_mark", has_our_mark, METH_O, NULL},
-    {"note_of", note_of, METH_O, NULL},
-    {"keep_marks_honest", keep_marks_honest, METH_NOARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {"watch", watch, METH_VARARGS, NULL},         {"unwatch", unwatch, METH_O, NULL}, {"twin", twin, METH_O, NULL},
+    {"has_our_mark", has_our_mark, METH_O, NULL}, {"note_of", note_of, METH_O, NULL}, {NULL, NULL, 0, NULL},
 };

@@ -22,7 +22,7 @@ static PyObject *read_plan(PyObject *module, PyObject *path) {
     if (status != OFFRT_OK)
         return off_python_result(NULL, status, &err);
     PyObject *facts = Py_BuildValue("sLLLL", off_device_names[plan.step.device], (long long)plan.limit_bytes,
-                                    (long long)plan.predicted_peak_bytes, (long long)plan.step.base_bytes,
+                                    (long long)off_plan_peak_bytes(&plan), (long long)plan.step.base_bytes,
                                     (long long)plan.step.slack_bytes);
     off_plan_free(&plan);
     return facts;
@@ -137,6 +137,7 @@ static bool add_constants(PyObject *module) {
         {"MIN_BYTES", OFF_HEAP_MIN_BYTES},          {"CPU_ALIGNMENT", OFF_CPU_ALIGNMENT},
         {"WANTS_OPERATIONS", OFF_WANTS_OPERATIONS}, {"WANTS_TAPE", OFF_WANTS_TAPE},
         {"WANTS_CALLS", OFF_WANTS_CALLS},           {"WANTS_RECIPE", OFF_WANTS_RECIPE},
+        {"WANTS_RESULT", OFF_WANTS_RESULT},         {"WANTS_PROOF", OFF_WANTS_PROOF},
     };
     for (size_t i = 0; i < OFF_COUNT(constants); i++)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0)
@@ -145,10 +146,11 @@ static bool add_constants(PyObject *module) {
 }
 
 static bool add_functions(PyObject *module) {
-    PyMethodDef *tables[] = {off_gate_functions,      off_host_functions,  off_inference_functions,
-                             off_intercept_functions, off_mark_functions,  off_rank_functions,
-                             off_reserve_functions,   off_saved_functions, off_sleep_functions,
-                             off_storage_functions,   off_torch_functions, off_window_functions};
+    PyMethodDef *tables[] = {off_dispatch_functions,  off_lineage_functions, off_number_functions,
+                             off_gate_functions,      off_host_functions,    off_inference_functions,
+                             off_intercept_functions, off_mark_functions,    off_rank_functions,
+                             off_reserve_functions,   off_saved_functions,   off_sleep_functions,
+                             off_storage_functions,   off_torch_functions,   off_window_functions};
     for (size_t i = 0; i < OFF_COUNT(tables); i++)
         if (PyModule_AddFunctions(module, tables[i]) < 0)
             return false;
@@ -177,7 +179,8 @@ static bool add_types(PyObject *module) {
     off_types.block = add_type(module, &off_block_spec);
     off_types.saved = off_types.block ? add_type(module, &off_saved_spec) : NULL;
     off_types.ledger = off_types.saved ? add_type(module, &off_ledger_spec) : NULL;
-    return off_types.ledger && add_type(module, &off_engine_spec) && add_type(module, &off_pacer_spec);
+    return off_types.ledger && add_type(module, &off_engine_spec) && add_type(module, &off_pacer_spec) &&
+           add_type(module, &off_lineage_spec);
 }
 
 PyMODINIT_FUNC PyInit__native(void);

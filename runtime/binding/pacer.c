@@ -57,6 +57,7 @@ static void run_deferred(const off_pacer *self) {
 static void run_inside(off_pacer *self, work *function, void *argument) {
     off_ledger *ledger = off_pacer_ledger(self);
     self->inside = true;
+    off_hidden_calls++;
     off_gate_hold();
     if (follow_stream(self) && off_succeeded(OFF_CALL(self->unseen, __enter__, NULL))) {
         if (off_ledger_bury(ledger))
@@ -65,6 +66,7 @@ static void run_inside(off_pacer *self, work *function, void *argument) {
     }
     self->failures += PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception);
     off_gate_release();
+    off_hidden_calls--;
     self->inside = false;
     PyList_SetSlice(ledger->visited, 0, PY_SSIZE_T_MAX, NULL);
     run_deferred(self);

@@ -13,7 +13,7 @@ PyObject *off_engine_add_plan(engine *self, PyObject *path) {
     if (status != OFFRT_OK)
         return off_python_result(NULL, status, &err);
     const off_plan *plan = &self->rt->shelf.items[number].plan;
-    return Py_BuildValue("iLLLL", number, (long long)plan->limit_bytes, (long long)plan->predicted_peak_bytes,
+    return Py_BuildValue("iLLLL", number, (long long)plan->limit_bytes, (long long)off_plan_peak_bytes(plan),
                          (long long)plan->step.base_bytes, (long long)plan->step.slack_bytes);
 }
 
@@ -99,7 +99,22 @@ PyObject *off_engine_set_plan(engine *self, PyObject *path) {
 
 PyObject *off_engine_has_recipes(engine *self, PyObject *unused) {
     (void)unused;
-    return PyBool_FromLong(self->rt && self->rt->schedule.has_recipes);
+    return PyBool_FromLong(
+        self->rt && (self->rt->schedule.has_recipes || (self->rt->other && self->rt->other->schedule.has_recipes)));
+}
+
+PyObject *off_engine_has_fallback(engine *self, PyObject *unused) {
+    (void)unused;
+    return PyBool_FromLong(self->rt && self->rt->other);
+}
+
+PyObject *off_engine_fall_back(engine *self, PyObject *wanted) {
+    if (!off_engine_is_open(self))
+        return NULL;
+    offrt_error err;
+    offrt_status status;
+    WITHOUT_GIL(status = off_shelf_fall_back(self->rt, wanted == Py_True, &err));
+    return off_python_result(&self->client, status, &err);
 }
 
 static PyObject *labels_of(engine *self, PyObject *kind, bool only_silent) {

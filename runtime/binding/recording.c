@@ -129,6 +129,22 @@ PyObject *off_engine_confirm_trials(engine *self, PyObject *sequence) {
     return Py_BuildValue("");
 }
 
+PyObject *off_engine_note_result(engine *self, PyObject *size) {
+    int64_t size_bytes = PyLong_AsLongLong(size);
+    return PyErr_Occurred()
+               ? NULL
+               : PyLong_FromLong(self->recorder ? off_recorder_note_result(self->recorder, size_bytes) : -1);
+}
+
+PyObject *off_engine_note_repeat(engine *self, PyObject *arguments) {
+    int number, the_same;
+    if (!PyArg_ParseTuple(arguments, "ip", &number, &the_same))
+        return NULL;
+    if (self->recorder)
+        off_recorder_note_repeat(self->recorder, number, the_same);
+    return Py_BuildValue("");
+}
+
 static void meet(void *callable) {
     PyGILState_STATE state = PyGILState_Ensure();
     /* An exception, such as Ctrl-C, stays raised until the calibration has ended. */

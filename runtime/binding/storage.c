@@ -149,13 +149,6 @@ static PyObject *unmap_unchanged(PyObject *module, PyObject *arguments) {
     return Py_BuildValue("");
 }
 
-/* The start of c10::TensorImpl. */
-typedef struct tensor {
-    void *virtual_table;
-    uint64_t reference_counts;
-    off_storage *storage;
-} tensor;
-
 static PyTypeObject *tensor_type;
 static size_t tensor_word; /* the one of a Python tensor that points at it */
 
@@ -176,7 +169,7 @@ static PyObject *learn_tensors(PyObject *module, PyObject *arguments) {
 
 off_storage *off_storage_under(PyObject *object) {
     bool is_tensor = tensor_type && PyObject_TypeCheck(object, tensor_type);
-    const tensor *found = is_tensor ? ((tensor **)object)[tensor_word] : NULL;
+    const off_tensor_start *found = is_tensor ? ((off_tensor_start **)object)[tensor_word] : NULL;
     return found ? found->storage : NULL;
 }
 

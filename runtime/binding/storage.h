@@ -28,6 +28,13 @@ typedef struct off_storage {
     };
 } off_storage;
 
+/* The start of c10::TensorImpl. */
+typedef struct off_tensor_start {
+    void *virtual_table;
+    uint64_t reference_counts;
+    off_storage *storage;
+} off_tensor_start;
+
 static inline bool off_is_marked(const off_storage *storage) {
     return storage->pointer.data != storage->pointer.context;
 }
@@ -54,6 +61,10 @@ bool off_watch(PyObject *storage, PyObject *note);
 bool off_unwatch(PyObject *storage);
 PyObject *off_note_of(PyObject *storage);
 bool off_has_our_mark(PyObject *storage);
+/* The other way round. */
+PyObject *off_storage_object(off_storage *storage);
+/* Marks one that Python has never seen, unless it is marked already. Needs no GIL, and raises nothing. */
+bool off_mark_new(off_storage *storage);
 /* A borrowed reference to an entry of an object's own dictionary, or NULL with no exception. */
 PyObject *off_own_attribute(PyObject *object, PyObject *name);
 

@@ -33,7 +33,9 @@ static bool index_uses(off_schedule *schedule, const off_step *step) {
     for (int32_t slot = step->buffer_count - 1; slot >= 0; slot--)
         for (int32_t u = 0; u < step->buffers[slot].use_count; u++) {
             const off_use *use = &step->buffers[slot].uses[u];
-            bool writes = use->writes && use->first != step->buffers[slot].born;
+            const off_buffer *buffer = &step->buffers[slot];
+            bool writes =
+                use->writes && use->first != buffer->born && !(buffer->early_tick && use->first == buffer->early_tick);
             schedule->uses[--schedule->first_use[use->first]] = (off_use_start){slot, use->last - use->first, writes};
         }
     return true;
@@ -92,9 +94,14 @@ static bool index_silence(off_schedule *schedule, const off_plan *plan) {
 static void index_wants(off_schedule *schedule, const off_plan *plan) {
     const off_step *step = &plan->step;
     unsigned always = 0;
+    for (int32_t t = 0; t < step->tick_count; t++)
+        schedule->wants[t] = schedule->activation_at[t] == OFF_NO_SLOT ? 0 : OFF_WANTS_RESULT;
     for (int32_t a = 0; a < plan->first_action[step->tick_count]; a++) {
         const off_buffer *buffer = &step->buffers[plan->actions[a].buffer];
         if (plan->actions[a].kind != OFF_DROP)
+            continue;
+        schedule->wants[buffer->born] &= ~OFF_WANTS_RESULT;
+        if (buffer->recipe.by_script)
             continue;
         always = OFF_WANTS_TAPE;
         schedule->has_recipes = true;

@@ -13,6 +13,7 @@
  *   residency.c   moves one buffer
  *   writes.c      finds the writes that the client has not seen
  *   recipes.c     drops an activation, and has it computed again
+ *   early.c       keeps a buffer's old values while its update runs early
  *   sleep.c       moves buffers when the client asks, between ticks
  *   ranks.c       serves a rank of a data-parallel job
  *   timeline.c    notes when things happen in a step
@@ -76,16 +77,18 @@ TAILQ_HEAD(off_buffer_list, offrt_buffer);
 typedef struct off_use_start {
     int32_t slot;
     int32_t extra_ticks;
-    bool writes; /* other than by the buffer's birth */
+    bool writes; /* other than by the buffer's birth or its early update */
 } off_use_start;
 
 /* What the client should go to the expense of doing until its next tick. */
 enum {
-    OFF_WANTS_OPERATIONS = 1, /* report operations outside modules, until its next tick of another kind */
-    OFF_WANTS_TAPE = 2,       /* be ready to note its operations in a forward pass that starts now */
-    OFF_WANTS_CALLS = 4,      /* note its operations, because a recipe will need them */
-    OFF_WANTS_RECIPE = 8,     /* give a recipe for the activation that the next tick saves */
-    OFF_WANTS_EVERY_TICK = 16 /* report the silent ticks too, because the guard may have work there */
+    OFF_WANTS_OPERATIONS = 1,  /* report operations outside modules, until its next tick of another kind */
+    OFF_WANTS_TAPE = 2,        /* be ready to note its operations in a forward pass that starts now */
+    OFF_WANTS_CALLS = 4,       /* note its operations, because a recipe will need them */
+    OFF_WANTS_RECIPE = 8,      /* give a recipe for the activation that the next tick saves */
+    OFF_WANTS_EVERY_TICK = 16, /* report the silent ticks too, because the guard may have work there */
+    OFF_WANTS_RESULT = 32,     /* keep the result of a checkpoint's call, as the activation that the next tick saves */
+    OFF_WANTS_PROOF = 64       /* find out whether such calls give the same bits when the script repeats them */
 };
 
 /* The place in a plan for inference. */
@@ -184,6 +187,7 @@ typedef struct off_shelved {
     off_plan plan;
     off_schedule schedule;
     off_run_timeline *timeline;
+    struct off_shelved *other; /* its fallback, or while that is in force the plan itself; or NULL */
 } off_shelved;
 
 #define OFF_NO_PLAN (-1)
@@ -248,8 +252,10 @@ struct offrt {
     off_plan plan;
     off_schedule schedule;
     OFF_ARRAY(off_shelved) shelf;
-    int32_t in_force; /* on the shelf, or OFF_NO_PLAN */
-    bool visits;      /* that one is for calls between the steps of training, so it counts no steps of its own */
+    int32_t in_force;   /* on the shelf, or OFF_NO_PLAN */
+    off_shelved *other; /* of that one */
+    bool falls_back;
+    bool visits; /* that one is for calls between the steps of training, so it counts no steps of its own */
     bool follows_busiest_rank, keeps_timeline;
     off_progress progress;
     /* Without a plan, idle buffers stay while the memory in use is below the first figure. Where that is 0, the second
@@ -288,6 +294,8 @@ offrt_status off_shelf_add(offrt *rt, const char *path, int32_t *number, offrt_e
 /* As offrt_set_plan, at any point where no activation is waiting for a backward pass. OFF_NO_PLAN serves every tick on
  * demand, as a recorder needs it. */
 offrt_status off_shelf_use(offrt *rt, int32_t number, bool visits, offrt_error *err);
+/* Puts the fallback of the plan in force in its place, or the plan back. */
+offrt_status off_shelf_fall_back(offrt *rt, bool wanted, offrt_error *err);
 /* Not the one in force. Its number may be given out again. */
 offrt_status off_shelf_remove(offrt *rt, int32_t number, offrt_error *err);
 /* After the device has closed. */

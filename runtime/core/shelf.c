@@ -11,6 +11,14 @@ static const off_mode *mode_of(const off_plan *plan) {
     return !plan->step.tick_count ? &off_recording : plan->step.inference ? &off_inference : &off_training;
 }
 
+static offrt_status shelve_fallback(off_shelved *next, offrt_error *err) {
+    if (!(next->other = calloc(1, sizeof *next->other)))
+        return off_no_memory(err);
+    next->other->plan = *next->plan.fallback;
+    *next->plan.fallback = (off_plan){.predicted_peak_bytes = next->other->plan.predicted_peak_bytes};
+    return off_schedule_open(&next->other->schedule, &next->other->plan, err);
+}
+
 static offrt_status read_plan(const char *path, off_shelved *next, offrt_error *err) {
     if (!path)
         return off_fail(err, OFFRT_INVALID, "plan_path is required");
@@ -19,6 +27,8 @@ static offrt_status read_plan(const char *path, off_shelved *next, offrt_error *
     if (off_plan_check(&next->plan, &fault) != OFFRT_OK)
         return off_fail(err, fault.status, "%s: %s; generate the plan again", path, fault.message);
     OFF_TRY(off_schedule_open(&next->schedule, &next->plan, err));
+    if (next->plan.fallback)
+        OFF_TRY(shelve_fallback(next, err));
     const off_mode *mode = mode_of(&next->plan);
     return !mode->open || mode->open(&next->schedule, &next->plan.step) ? OFFRT_OK : off_no_memory(err);
 }
@@ -41,13 +51,21 @@ static offrt_status prepare(offrt *rt, const char *path, off_shelved *next, offr
     if (kind != rt->device->kind)
         return off_fail(err, OFFRT_MISMATCH, "%s is a plan for %s, but the run is on %s; record it on that device",
                         path, off_device_names[kind], off_device_names[rt->device->kind]);
-    return reserve_tiers(rt, &next->plan, err);
+    OFF_TRY(reserve_tiers(rt, &next->plan, err));
+    return next->other ? reserve_tiers(rt, &next->other->plan, err) : OFFRT_OK;
 }
 
-static void free_shelved(off_shelved *shelved) {
+static void free_parts(off_shelved *shelved) {
     off_timeline_free(shelved->timeline);
     off_schedule_close(&shelved->schedule);
     off_plan_free(&shelved->plan);
+}
+
+static void free_shelved(off_shelved *shelved) {
+    if (shelved->other)
+        free_parts(shelved->other);
+    free(shelved->other);
+    free_parts(shelved);
     *shelved = (off_shelved){0};
 }
 
@@ -93,14 +111,36 @@ static offrt_status retire(offrt *rt, int32_t next, offrt_error *err) {
     return OFFRT_OK;
 }
 
-static void exchange(offrt *rt, int32_t number) {
-    if (number == OFF_NO_PLAN)
-        return;
-    off_shelved next = rt->shelf.items[number]; // NOLINT(clang-analyzer-core.NullDereference): it has been added
-    rt->shelf.items[number] = (off_shelved){rt->plan, rt->schedule, rt->timeline};
+static void trade(offrt *rt, off_shelved *with) {
+    off_shelved next = *with;
+    *with = (off_shelved){rt->plan, rt->schedule, rt->timeline, next.other};
     rt->plan = next.plan;
     rt->schedule = next.schedule;
     rt->timeline = next.timeline;
+}
+
+static void exchange(offrt *rt, int32_t number) {
+    if (number == OFF_NO_PLAN)
+        return;
+    if (rt->falls_back)
+        trade(rt, rt->other);
+    rt->falls_back = false;
+    off_shelved *shelved = &rt->shelf.items[number], *other = rt->other;
+    rt->other = shelved->other; // NOLINT(clang-analyzer-core.NullDereference): it has been added
+    shelved->other = other;
+    trade(rt, shelved);
+}
+
+offrt_status off_shelf_fall_back(offrt *rt, bool wanted, offrt_error *err) {
+    if (!rt->other || wanted == rt->falls_back)
+        return OFFRT_OK;
+    if (rt->timeline && !rt->other->timeline &&
+        !(rt->other->timeline = off_timeline_open(&rt->other->plan, off_stats_steps(rt))))
+        return off_no_memory(err);
+    OFF_TRY(retire(rt, rt->in_force, err));
+    trade(rt, rt->other);
+    rt->falls_back = wanted;
+    return OFFRT_OK;
 }
 
 offrt_status off_shelf_use(offrt *rt, int32_t number, bool visits, offrt_error *err) {
@@ -128,6 +168,7 @@ offrt_status off_shelf_remove(offrt *rt, int32_t number, offrt_error *err) {
     off_shelved *shelved = &rt->shelf.items[number];
     OFF_TRY(off_runtime_drain(rt, err));
     off_timeline_abandon(rt, shelved->timeline);
+    off_timeline_abandon(rt, shelved->other ? shelved->other->timeline : NULL);
     free_shelved(shelved);
     return OFFRT_OK;
 }

@@ -15,6 +15,8 @@ WANTS_OPERATIONS: int
 WANTS_TAPE: int
 WANTS_CALLS: int
 WANTS_RECIPE: int
+WANTS_RESULT: int
+WANTS_PROOF: int
 
 class Error(RuntimeError): ...
 
@@ -143,6 +145,16 @@ class Pacer(Generic[_B]):
     def descend(self, module: nn.Module, name: str, /) -> tuple[str, int]: ...
     def leave(self, token: tuple[str, int], /) -> None: ...
 
+class Lineage:
+    """Numbers the operator calls of one thread, and their results. It calls its subclass's `rule_for`, `vouch_for` and
+    `random_states`. A storage's number lasts as long as its mark, and through its moves."""
+
+    costly_call: int  # The number of the one under way, or 0.
+
+    def begin(self) -> None: ...
+    def end(self) -> None:
+        """Raises what its methods have raised."""
+
 class Engine:
     """liboffrt, running a plan or, without one, recording. It calls back into `device` and the buffers."""
 
@@ -186,6 +198,18 @@ class Engine:
         """What the process has of the device, and what is free there."""
 
     def has_recipes(self) -> bool: ...
+    def has_fallback(self) -> bool: ...
+    def fall_back(self, wanted: bool, /) -> None: ...
+    def early_now(self) -> list[Any]:
+        """The buffers of the parameters that the plan updates at the latest tick."""
+
+    def step_aside(self, handle: int, /) -> None:
+        """This and the next are those of runtime/core/early.h."""
+
+    def pass_place(self, giver: Block, taker: Block, /) -> None: ...
+    def exchange(self, first: Block, second: Block, /) -> None:
+        """Their storages swap their memory, and with it all that the engine knows of them."""
+
     def saves_in_backward(self) -> bool: ...
     def may_overlap(self, kind: int, label: str, open_ticks: int, /) -> bool:
         """This and the next are off_schedule's functions of the same names."""
@@ -203,6 +227,10 @@ class Engine:
     def begin_trial(self, sources: Sequence[Block], lead_ticks: int, /) -> None: ...
     def end_trial(self) -> None: ...
     def confirm_trials(self, buffers: Sequence[Block], /) -> None: ...
+    def note_result(self, size: int, /) -> int:
+        """This and the next are off_recorder's functions of the same names."""
+
+    def note_repeat(self, number: int, the_same: bool, /) -> None: ...
     def set_stream(self, stream: int, /) -> None: ...
     def make_room(self, keep: Sequence[Block], /) -> None: ...
     def relieve(self, lack: int, /) -> None:
@@ -218,7 +246,7 @@ class Engine:
         self,
         path: bytes,
         description: tuple[list[tuple[str, str, int]], list[str], str, str],
-        candidates: dict[str, tuple[object, ...]],
+        candidates: tuple[dict[str, tuple[object, ...]], dict[str, tuple[object, ...]]],
         rank: tuple[int, int, int, int, int, Callable[[], None]] | None,
         recorder: int = 0,
         input_bytes: int = 0,
@@ -226,7 +254,7 @@ class Engine:
         /,
     ) -> None:
         """The description: modules (name, class, parent), the model's lines, the command and the framework.
-        Candidates for updates on the host, by name: an update tick's label, then as in off_candidate.
+        Candidates for the host and for early updates, by name: a tick's label, `clipped`, then as in off_candidate.
         The rank: its number, the job's and the node's size, bucket and gathered bytes, and how it meets the others."""
 
     def keep_timeline(self) -> None: ...
@@ -303,9 +331,16 @@ def note_of(storage: UntypedStorage, /) -> object: ...
 def twin(storage: UntypedStorage, /) -> UntypedStorage:
     """A copy-on-write copy. Both are marked, and whichever is written to first gets memory of its own."""
 
-def keep_marks_honest() -> None:
-    """Lets marked storages be resized from now on, on versions where that leaves half the mark behind."""
+def install_kernel(key: int, passing_key: int, sample_keys: int, key_sets: tuple[int, ...], /) -> None:
+    """For good. The sets are those of off_keys. The first call that it gets must be of the sample operator."""
 
+def kernel_is_ready() -> bool: ...
+def current_lineage() -> Lineage | None: ...
+def number_of(storage: UntypedStorage, /) -> int: ...
+def set_number(storage: UntypedStorage, number: int = ..., /) -> int:
+    """By default a new one. Marks it, unless the number is 0."""
+
+def forget_numbers() -> None: ...
 def part_twins_in_order() -> None:
     """Puts the copy that parts a GPU's twins on the current stream, on versions that use the default one."""
 

@@ -61,7 +61,7 @@ def _keep_valid(storage: UntypedStorage) -> None:
         if any(registry.find_key(key) is not None for registry in Registry.living):
             _explain()
         return
-    vars(storage)[exports.ADDRESSED] = True
+    exports.note_address(storage)
     for registry in list(Registry.living):
         with registry.lock:
             if (buffer := registry.find_key(key)) is not None and not buffer.open_window():
@@ -76,11 +76,13 @@ def _is_beside_ticks() -> bool:
 def _taken(owner: Tensor | UntypedStorage) -> None:
     """A passing use is over by the next tick, unless it is on another thread than the ticks."""
     key = _torch.storage_key(owner) if isinstance(owner, Tensor) else _torch.key_of(owner)
-    if not key or _native.peek(key)[2] < exports.LEAST_BYTES:
+    if not key:
         return
+    may_move = _native.peek(key)[2] >= exports.LEAST_BYTES
     if _caller(inspect.currentframe()) not in PASSING_USERS:
-        _keep_valid(_torch.storage_of(owner) if isinstance(owner, Tensor) else owner)
-    elif isinstance(owner, Tensor) and _is_beside_ticks():
+        storage = _torch.storage_of(owner) if isinstance(owner, Tensor) else owner
+        (_keep_valid if may_move else exports.note_address)(storage)
+    elif may_move and isinstance(owner, Tensor) and _is_beside_ticks():
         exports.pin(_torch.storage_of(owner), _this_call.holder if isinstance(owner, nn.Parameter) else owner)
 
 

@@ -49,7 +49,14 @@ def pin(storage: UntypedStorage, holder: object) -> None:
     notes = vars(storage)
     others = [old for old in notes.get(HOLDERS, ()) if old() is not None and old() is not holder]
     notes[HOLDERS] = [*others, weakref.ref(holder)]
+    _native.set_number(storage, 0)
     _native.pass_gate()
+
+
+def note_address(storage: UntypedStorage) -> None:
+    """Someone may write to it through a kept address from now on."""
+    vars(storage)[ADDRESSED] = True
+    _native.set_number(storage, 0)
 
 
 def leave_in_place(storage: UntypedStorage, reason: str) -> None:
@@ -66,6 +73,8 @@ def _pin_tensor(tensor: Tensor, holder: object) -> None:
         if storage.resizable():
             vouch_for(storage)
         pin(storage, holder)
+    elif key:
+        note_address(_torch.storage_of(tensor))
 
 
 def as_array(export: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

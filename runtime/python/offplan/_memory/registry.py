@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from offplan import _native, _torch
 from offplan._memory import exports, mapped
-from offplan._memory.buffers import ACTIVATION, PARAMETER, STATE, Buffer
+from offplan._memory.buffers import ACTIVATION, GRADIENT, PARAMETER, STATE, Buffer
 from offplan._memory.devices import Device
 from offplan._memory.gpu_state import GpuState
 
@@ -82,6 +82,10 @@ class Registry(_native.Ledger[Buffer]):
         if previous is not None:
             previous.name = None
         buffer.name, self.by_name[buffer.kind, name] = name, buffer
+
+    def parameter_of(self, buffer: Buffer) -> Buffer | None:
+        """That of a gradient."""
+        return self.by_name.get((PARAMETER, buffer.name or "")) if buffer.kind == GRADIENT else None
 
     def free_loose_names(self) -> Iterator[str]:
         """For parameters that belong to no model. One that replaces a dead one gets the name that a plan knows."""

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from offplan import _native
+from offplan._features.checkpoints import reuse
+from offplan._features.early.updates import EarlyUpdates
 from offplan._features.host.updates import HostUpdates
 from offplan._features.inference.calls import Streamer
 from offplan._features.inference.narrow import NarrowWeights
@@ -50,6 +52,8 @@ class LimitedSession(Session):
         """What the plan in force needs, besides a tape."""
         casts, (on_host, master) = _native.inference_casts(ticker.engine), _native.host_plan(ticker.engine)
         return [
+            *([reuse.Reuse(ticker)] if reuse.is_planned(ticker) else ()),
+            *([EarlyUpdates(self.operations)] if ticker.engine.has_fallback() else ()),
             *([HostUpdates(self.updater, on_host, master)] if on_host else ()),
             *([Streamer(self)] if casts is not None else ()),
             *([NarrowWeights(ticker, casts)] if casts else ()),
@@ -63,7 +67,8 @@ class LimitedSession(Session):
         with self.ticker.lock:
             engine = json.loads(self.ticker.engine.stats())
         job = {} if self.rank is None else {"rank": self.rank.number, "world_size": self.rank.world_size}
-        return {**job, **engine, **self.ticker.device.stats(), "left_in_place_bytes": dict(self.left_in_place)}
+        ours = {**self.ticker.tally, **self.ticker.device.stats()}
+        return {**job, **engine, **ours, "left_in_place_bytes": dict(self.left_in_place)}
 
     def finish(self, ticker: Ticker) -> None:
         stats = self.stats()

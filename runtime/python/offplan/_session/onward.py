@@ -18,7 +18,7 @@ FIRST_RECORDER = 0
 
 def generate(profile: str, plan: str, reached: int) -> Budget:
     """The smallest plan serves too if only its slack is above `reached`. The device then has to do without that."""
-    words = ["generate", profile, "--json", "-o", plan]
+    words = ["generate", profile, "--json", "--set=early=false", "-o", plan]
     try:
         planner.run([*words, f"--limit={reached}"])
     except planner.RefusedError:

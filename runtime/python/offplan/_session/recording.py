@@ -10,6 +10,8 @@ from collections.abc import Callable
 import torch
 
 from offplan import _native, _torch
+from offplan._features.checkpoints.reuse import Reuse
+from offplan._features.early.survey import EarlySurvey
 from offplan._features.host.survey import Survey
 from offplan._features.inference.recorder import CallRecorder
 from offplan._features.parallel.company import PATIENCE_S, Company, local_count
@@ -42,8 +44,9 @@ def say_for_node(message: str) -> None:
 
 
 class RecordingSession(Session):
-    calls: CallRecorder  # Like the survey, it comes with the ticker.
+    calls: CallRecorder  # Like the surveys, it comes with the ticker.
     survey: Survey
+    early: EarlySurvey
     most_calls: int | None = None  # The user has said that this is inference, and when to stop it.
     meeting: str | None = None  # The file by which the launcher's ranks know of each other.
     launcher = Launcher(None)
@@ -71,7 +74,9 @@ class RecordingSession(Session):
 
     def opened(self, ticker: Ticker) -> None:
         self.calls, self.survey = CallRecorder(self, self.counted), Survey(ticker.buffers)
-        self.features.add(TrialTape(ticker), self.calls, *([self.survey] if ticker.device.gpu >= 0 else ()))
+        self.early = EarlySurvey(self.operations)
+        surveys = [*([self.survey] if ticker.device.gpu >= 0 else ()), self.early]
+        self.features.add(TrialTape(ticker), Reuse(ticker), self.calls, *surveys)
         super().opened(ticker)
 
     def join_job(self, ticker: Ticker, rank: Rank) -> None:
@@ -114,7 +119,7 @@ class RecordingSession(Session):
         fate = "runs on to its end" if self.runs_on else "will be stopped before its next step or call"
         say_for_node(f"the recording is complete; the script {fate}")
         if self.runs_on:
-            self.features.remove(self.calls, self.survey)
+            self.features.remove(self.calls, self.survey, self.early)
             try:
                 with ticker.lock:
                     run_on(self, ticker, self.output)
@@ -146,7 +151,7 @@ class RecordingSession(Session):
         self.written = True
         say_for_node("measuring the links")
         description = ticker.models.table, self.signature, self.command, f"PyTorch {torch.__version__}"
-        candidates = self.survey.candidates()
+        candidates = self.survey.candidates(), self.early.candidates()
         rank = None if self.company is None else self.describe_rank(self.company)
         with ticker.lock:
             ticker.engine.write_profile(os.fsencode(self.output), description, candidates, rank)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -96,6 +96,9 @@ class Feature:
 
     def runs(self, update: Update) -> Result | None:
         """An update of the training."""
+
+    def has_updated(self, update: Update) -> Container[int] | None:
+        """An update in slices is about to begin. Gives the ids of the parameters that it is to leave out."""
 
     def on_slice(self, optimizer: Optimizer, label: str, members: Sequence[Member], sliced: bool) -> None:
         """These are about to be updated under one tick."""

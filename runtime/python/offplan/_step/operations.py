@@ -67,6 +67,18 @@ def can_split(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return True
 
 
+def is_scaling(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the call multiplies a tensor, or a list of them, by one real number in place, unseen by autograd."""
+    if getattr(func, "__name__", "") not in ("mul_", "_foreach_mul_") or kwargs or len(args) != 2:
+        return False
+    factor = args[1]
+    is_number = type(factor) is float or (
+        isinstance(factor, Tensor) and not factor.dim() and factor.is_floating_point()
+    )
+    tensors = [value for value in leaves(args) if isinstance(value, Tensor)]
+    return is_number and all(_torch.is_regular(tensor) and not tensor.requires_grad for tensor in tensors)
+
+
 class OnThread(threading.local):
     installed = False  # Each thread has its own stack of modes.
 

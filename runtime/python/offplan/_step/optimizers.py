@@ -62,8 +62,9 @@ def can_slice(update: Update) -> bool:
     return all(not p.is_cuda or (p.layout == torch.strided and is_dense(p)) for p in map(_torch.local, parameters))
 
 
-def step_on(update: Update, members: Iterable[Member]) -> None:
-    """A double with the same state takes the step, so a signal handler or a thread finds the optimizer as ever."""
+def step_on(update: Update, members: Iterable[Member], state: dict[Tensor, Any] | None = None) -> None:
+    """A double with the same state takes the step, so a signal handler or a thread finds the optimizer as ever.
+    With another `state`, the optimizer is left alone."""
     groups: dict[int, dict[str, Any]] = {}
     for group, parameter in members:
         if id(group) not in groups:
@@ -71,7 +72,8 @@ def step_on(update: Update, members: Iterable[Member]) -> None:
         groups[id(group)]["params"].append(parameter)
     double, own = object.__new__(type(update.optimizer)), vars(update.optimizer)
     before = {**own, "param_groups": list(groups.values())}
-    vars(double).update(before)
+    vars(double).update(before if state is None else {**before, "state": state})
     writes.assume(map(_torch.local, changed_by(double, parameters_of(double))))
     update.own_step(double)
-    own.update({name: value for name, value in vars(double).items() if value is not before.get(name, double)})
+    if state is None:
+        own.update({name: value for name, value in vars(double).items() if value is not before.get(name, double)})

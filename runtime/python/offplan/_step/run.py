@@ -192,6 +192,7 @@ class Run(ABC):
     def end_step(self, ticker: Ticker) -> None:
         ticker.stack.clear()  # Ctrl-C can keep a module call from reporting its end.
         self.features.tell(Feature.on_step_end)
+        _native.forget_numbers()
         if ticker.roster is not None:
             ticker.roster.after_step()
         if self.steps < STEPS_TO_LOAD:

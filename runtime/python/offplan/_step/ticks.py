@@ -4,6 +4,7 @@ happens at every tick, and calls the methods here for the rest."""
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
@@ -75,6 +76,7 @@ class Ticker(_native.Pacer[Buffer]):
         self.restored = False  # The weights have come back to stay.
         self.hooks: list[RemovableHandle] = []
         self.silent = [set() for _ in KINDS]
+        self.tally = Counter(reused_bytes=0, early_updates=0, early_updates_missed=0)  # For the statistics.
         self.planned: set[str] | None = None  # The owners of the buffers that the plan in force uses.
 
     def follow_engine(self) -> None:
@@ -318,7 +320,8 @@ class Ticker(_native.Pacer[Buffer]):
         self.tick(ACCUMULATE, name, () if gradient is None else (gradient,))
 
     def hook_gradient(self, parameter: Tensor, name: str, ready: Callable[[Tensor], None]) -> None:
-        if self.roster is None or name not in self.silent[ACCUMULATE]:  # Without one, the plan may change at any call.
+        may_change = self.roster is None or self.engine.has_fallback()  # Which plan is in force, at any call.
+        if may_change or name not in self.silent[ACCUMULATE]:
             self.hooks.append(parameter.register_hook(unserializable_hook(partial(self.accumulate, name))))
         self.hooks.append(parameter.register_post_accumulate_grad_hook(ready))
 

@@ -66,7 +66,9 @@ class Updater:
 
     def step_in_slices(self, update: Update) -> None:
         run: list[Slice] = []
-        for label, used in self.slices(update.optimizer):
+        done = self.ticker.features.tell(Feature.has_updated, update) or ()
+        for label, members in self.slices(update.optimizer):
+            used = [member for member in members if id(member[1]) not in done]
             if run and (len(run) == MOST_JOINED or not self.ticker.engine.may_overlap(UPDATE, label, len(run))):
                 self.step_run(update, run)
                 run = []

@@ -32,12 +32,12 @@ def _new_operator(full_name: str, overload: str) -> Any:
     return getattr(_ops.OpOverloadPacket(full_name, name, function, overloads), overload or "default")
 
 
-_built_in_operator = functools.cache(_new_operator)
+built_in_operator = functools.cache(_new_operator)
 
 
 def _operator(schema: Any) -> Any:
     """A custom one can be defined anew."""
-    find = _built_in_operator if schema.name.startswith("aten::") else _new_operator
+    find = built_in_operator if schema.name.startswith("aten::") else _new_operator
     return find(schema.name, schema.overload_name)
 
 

@@ -26,7 +26,7 @@ Target = tuple[Any, str]
 
 CORE, GPU, COLLECTIVES, FUNCTIONAL = "training", "a GPU", "collectives", "functional collectives"
 DDP, FSDP, CHECKPOINTS = "DistributedDataParallel", "FSDP2", "distributed checkpoints"
-TRITON, TRANSFORMERS = "Triton", "transformers"
+TRITON, TRANSFORMERS, CHECKPOINTING = "Triton", "transformers", "torch.utils.checkpoint"
 
 
 class Place(NamedTuple):
@@ -71,6 +71,9 @@ TAKE_ADDRESS = _place(
 ASSIGN_DATA = _place(CORE, "torch._C:TensorBase.data")
 RUN_BACKWARD = _place(CORE, "torch._C:_ImperativeEngine.run_backward")
 RANDOM_STATE = _place(CORE, *(f"torch:Generator.{name}" for name in ("get_state", "set_state", "manual_seed", "seed")))
+
+CHECKPOINT_REENTRANT = _place(CHECKPOINTING, "torch.utils.checkpoint:CheckpointFunction.forward")
+CHECKPOINT = _place(CHECKPOINTING, "torch.utils.checkpoint:_checkpoint_without_reentrant_generator")
 
 SET_ALLOCATOR = _place(GPU, "torch._C:_accelerator_setAllocatorSettings")
 EMPTY_CACHE = _place(GPU, "torch._C:_cuda_emptyCache", "?torch._C:_accelerator_emptyCache")

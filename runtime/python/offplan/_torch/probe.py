@@ -42,12 +42,15 @@ def _storages_behave() -> bool:
     return bool(moved) and alive() is None
 
 
-def _survives_resize() -> bool:
-    storage = UntypedStorage(8, device="cpu")
-    watch(storage)
-    storage.resize_(16)
+def _survives_new_memory() -> bool:
+    resized, repointed, other = (UntypedStorage(8, device="cpu") for _ in range(3))
+    watch(resized)
+    watch(repointed)
+    resized.resize_(16)
+    _native.repoint(key_of(repointed), other.data_ptr(), 8)
     try:
-        unwatch(storage)
+        unwatch(resized)
+        unwatch(repointed)
     except RuntimeError:
         return False
     return True
@@ -63,6 +66,7 @@ def _introduce() -> None:
             "local": local,
             "refuse_modified": autograd.refuse_modified,
             "set_compiler": _C._dynamo.eval_frame.set_eval_frame,
+            "storage_at": UntypedStorage._new_with_weak_ptr,
             "top_saved_tensor_hooks": _C._autograd._top_saved_tensors_default_hooks,
             "unseen": modes.unseen,
         }
@@ -72,10 +76,7 @@ def _introduce() -> None:
 def _fault() -> str | None:
     _introduce()
     with torch.no_grad():
-        works = _storages_behave()
-        if works and not _survives_resize():
-            _native.keep_marks_honest()
-        works = works and _survives_resize()
+        works = _storages_behave() and _survives_new_memory()
     autograd.withdraw_saved_tensor_hooks(Tensor.detach)
     modes.profiler_is_running()
     if not _native.watch_threads(False):

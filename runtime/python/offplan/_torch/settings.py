@@ -61,3 +61,11 @@ def layer_settings() -> list[Setting]:
             )
         )
     return pairs
+
+
+_GETTERS = [get for get, _ in general_settings() + layer_settings() if get is not torch.is_grad_enabled]
+
+
+def snapshot() -> list[Any]:
+    """Two calls of a kernel with the same arguments give the same bits if this is the same for both."""
+    return [get() for get in _GETTERS]

@@ -23,6 +23,8 @@ SPARSE_PARTS = {
 }
 
 foreach_norm: Callable[..., Any] = torch._foreach_norm
+foreach_copy: Callable[..., Any] = torch._foreach_copy_
+version_of: Callable[[Tensor], int] = attrgetter("_version")
 key_of: Callable[[UntypedStorage], int] = attrgetter("_cdata")
 storage_key, tensor_count, is_watched = _native.storage_key, _native.tensor_count, _native.is_watched
 watch, unwatch, twin = _native.watch, _native.unwatch, _native.twin
@@ -55,6 +57,11 @@ def leaves(value: object) -> list[Any]:
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def is_regular(tensor: Tensor) -> bool:
+    """Whether its values are one plain array."""
+    return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and is_dense(tensor)
 
 
 def is_trainable_leaf(tensor: Tensor) -> bool:
@@ -120,6 +127,10 @@ def is_lent(storage: UntypedStorage) -> bool:
     """Whether something has taken the place of a mark, as sharing a GPU's storage with another process does. Writes
     to it would go unseen."""
     return is_watched(key_of(storage)) and not _C._is_cow_tensor(view(storage))
+
+
+def generator(where: torch.device) -> torch.Generator:
+    return torch.default_generator if where.type == "cpu" else torch.cuda.default_generators[where.index]
 
 
 def raw_stream(gpu: int) -> int:

@@ -8,26 +8,13 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from offplan import _native
 from offplan._features.host import memory
 from offplan._memory.buffers import GRADIENT
 from offplan._step.features import Result
-from offplan._step.operations import Operations
+from offplan._step.operations import Operations, is_scaling
 from offplan._torch import leaves
-
-
-def is_scaling(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether the call multiplies a tensor, or a list of them, by one real number in place, unseen by autograd."""
-    if getattr(func, "__name__", "") not in ("mul_", "_foreach_mul_") or kwargs or len(args) != 2:
-        return False
-    factor = args[1]
-    is_number = type(factor) is float or (
-        isinstance(factor, Tensor) and not factor.dim() and factor.is_floating_point()
-    )
-    tensors = [value for value in leaves(args) if isinstance(value, Tensor)]
-    return is_number and all(memory.is_regular(tensor) and not tensor.requires_grad for tensor in tensors)
 
 
 class Clipper:

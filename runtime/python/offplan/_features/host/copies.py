@@ -37,7 +37,7 @@ class Loan:
         self.result: Tensor | None = None
 
     def copy_of(self, fence: Fence, tensor: Tensor) -> Tensor:
-        if not memory.is_regular(tensor):
+        if not _torch.is_regular(tensor):
             return memory.to_host(tensor, self.dtype)
         copy = memory.zeros(tensor, self.dtype)
         memory.work_on(self.ticker, fence, [tensor], 0, copy.copy_)

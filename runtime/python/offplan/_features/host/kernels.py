@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from offplan import _native
+from offplan import _native, _torch
 from offplan._features.host import memory
 from offplan._features.host.memory import Fence
 from offplan._features.host.state import Lodging
@@ -53,7 +53,7 @@ def _fitted(array: Tensor | None, parameter: Tensor) -> Tensor:
     """What the kernel can take, with the values of `array` if there is one."""
     if array is None:
         return memory.zeros(parameter, torch.float32)
-    if array.dtype == torch.float32 and memory.is_regular(array) and same_layout(array, parameter):
+    if array.dtype == torch.float32 and _torch.is_regular(array) and same_layout(array, parameter):
         return array
     return memory.zeros(parameter, torch.float32).copy_(array)
 

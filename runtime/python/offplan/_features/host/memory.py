@@ -12,12 +12,7 @@ from torch import Tensor
 
 from offplan import _native, _torch
 from offplan._step.ticks import Ticker
-from offplan._torch import is_dense
-
-
-def is_regular(tensor: Tensor) -> bool:
-    """Whether its values are one plain array."""
-    return type(tensor) in _torch.PLAIN_TYPES and tensor.layout == torch.strided and is_dense(tensor)
+from offplan._torch import is_regular
 
 
 def is_cpu(tensor: Tensor) -> bool:

@@ -114,7 +114,7 @@ class HostState:
         owners = {number: p for saved, own in groups for number, p in zip(saved["params"], own["params"], strict=False)}
 
         def hide(value: object) -> object:
-            plain = isinstance(value, Tensor) and memory.is_regular(value) and value.is_floating_point()
+            plain = isinstance(value, Tensor) and _torch.is_regular(value) and value.is_floating_point()
             return Parked(value) if isinstance(value, Tensor) and plain and value.nbytes >= _native.MIN_BYTES else value
 
         states = dict(checkpoint["state"])

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from offplan import _native, _torch
-from offplan._features.host import kernels, memory
-from offplan._features.host.clip import is_scaling
+from offplan._features.host import kernels
 from offplan._memory.buffers import GRADIENT
 from offplan._memory.registry import Registry
 from offplan._step.features import Feature, Member
+from offplan._step.operations import is_scaling
 from offplan._step.optimizers import is_trained
 from offplan._torch import ranks
 
@@ -31,7 +31,7 @@ DTYPES = (*kernels.DTYPES, torch.float64)
 def way_for(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor, sliced: bool) -> int | None:
     """How the host can update a parameter, if at all."""
     tensors = [parameter] if parameter.grad is None else [parameter, parameter.grad]
-    if group.get("differentiable") or not all(memory.is_regular(t) and t.dtype in DTYPES for t in tensors):
+    if group.get("differentiable") or not all(_torch.is_regular(t) and t.dtype in DTYPES for t in tensors):
         return None
     if type(optimizer).__name__ == "Muon":  # It multiplies matrices, so the kernel's speed says nothing about it.
         return None
@@ -83,6 +83,6 @@ class Survey(Feature):
         except _native.Error:  # The recording is worth keeping without them.
             return {}
         return {
-            name: (label, way, size, speed if way == BY_KERNEL else speed / COPIES_SLOWDOWN, clipped)
+            name: (label, clipped, way, size, speed if way == BY_KERNEL else speed / COPIES_SLOWDOWN)
             for name, (label, way, size, clipped) in self.found.items()
         }

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from offplan._torch import settings
+from offplan._torch import generator, settings
 
 ARITHMETIC = """
     abs add addcdiv addcmul clamp clamp_max clamp_min clip cos div divide erf exp expm1 log log1p masked_fill maximum
@@ -64,10 +64,6 @@ def draws(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
 def is_tuned(function: Callable[..., Any], where: torch.device) -> bool:
     """cuDNN's benchmark picks an algorithm by timing, and picks again on each thread."""
     return function in CONVOLUTIONS and where.type == "cuda" and torch.backends.cudnn.benchmark
-
-
-def generator(where: torch.device) -> torch.Generator:
-    return torch.default_generator if where.type == "cpu" else torch.cuda.default_generators[where.index]
 
 
 class Conditions:

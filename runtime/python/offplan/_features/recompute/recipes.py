@@ -47,6 +47,7 @@ class Recipe:
     def __init__(self, formula: Formula, snapshots: list[Snapshot]) -> None:
         self.formula, self.snapshots = formula, snapshots
         self.vacancy: UntypedStorage | None = None  # What the activation's tensors are on while it is dropped.
+        self.number = 0  # By which a checkpoint knows its values.
 
     def may_drop(self, buffer: Buffer) -> bool:
         storage, tensors = self.formula.target.holder(), [holder.tensor for holder in buffer.holders()]
@@ -65,7 +66,7 @@ class Recipe:
                 return False
             vacancy = UntypedStorage(0, device=buffer.registry.device.where)
             _native.repoint(_torch.key_of(vacancy), 0, buffer.size)
-            self.vacancy = vacancy
+            self.vacancy, self.number = vacancy, _native.number_of(buffer.holders()[0].tensor.untyped_storage())
         self.formula.target.storage, self.formula.target.dropped = weakref.ref(self.vacancy), True
         with _torch.unseen():
             for holder in buffer.holders():
@@ -89,4 +90,5 @@ class Recipe:
         if (snapshot := buffer.snapshot()) is not None:
             _torch.watch(self.vacancy)
             snapshot.join()
+        _native.set_number(self.vacancy, self.number)
         buffer.written = True

@@ -121,7 +121,8 @@ class Tape(_torch.FunctionMode, features.Feature):
         self.installed = self.installed and not _torch.remove_function_mode(self)
         while self.marked:
             storage = self.marked.pop()()
-            if storage is not None and self.ticker.buffers.find_key(_torch.key_of(storage)) is None:
+            is_bare = storage is None or self.ticker.buffers.find_key(_torch.key_of(storage)) is None
+            if storage is not None and is_bare and not _native.number_of(storage):
                 _torch.unwatch(storage)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

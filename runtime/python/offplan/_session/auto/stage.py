@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from offplan import _native, _torch
+from offplan._features.checkpoints.reuse import Reuse
+from offplan._features.early.survey import EarlySurvey
 from offplan._features.host.survey import Survey
 from offplan._features.inference.recorder import CallRecorder
 from offplan._features.parallel import company
@@ -55,6 +57,7 @@ class Stage:
         self.discarded: list[Plan] = []
         self.company: Company | None = None
         self.survey: Survey | None = None
+        self.early = EarlySurvey(session.operations)
         self.lines: list[str] = []  # Describe the model that is trained.
         self.plan_count = 0
         self.has_started = False  # The script's own steps have had a plan.
@@ -122,7 +125,7 @@ class Stage:
     def adopt(self, take: Take) -> None:
         """The engine is at work on it."""
         self.current = take
-        self.set_features([*filter(None, (take.calls, self.survey))])
+        self.set_features([Reuse(self.ticker), *filter(None, (take.calls, self.survey, self.early))])
         self.allow_room()
 
     def allow_room(self) -> None:
@@ -180,7 +183,7 @@ class Stage:
         options = self.planner.options
         lines = self.lines if take.calls is None else take.calls.lines
         description = self.ticker.models.table, lines, options.command, f"PyTorch {torch.__version__}"
-        candidates = {} if self.survey is None else self.survey.candidates()
+        candidates = {} if self.survey is None else self.survey.candidates(), self.early.candidates()
         rank = None
         if self.company is not None:
             patience_s = company.PATIENCE_S if take.calls is None else PHASE_PATIENCE_S

@@ -1,0 +1,1 @@
+"""Runs the script's optimizer during backward, on stand-ins that `step` then commits or discards."""

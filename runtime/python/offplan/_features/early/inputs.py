@@ -1,0 +1,122 @@
+"""All that a parameter's update depends on. If that is the same at `step` as it was earlier, so is the result."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from numbers import Number
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from offplan import _torch
+from offplan._memory import numbers
+from offplan._memory.buffers import Buffer
+from offplan._step.features import Update
+from offplan._step.optimizers import can_slice, members_of, state_of, tensors_of
+from offplan._step.ticks import Ticker
+from offplan._torch import ranks, settings
+
+SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
+
+
+class UnknownError(Exception):
+    """A value could change without a trace."""
+
+
+class Job(NamedTuple):
+    update: Update
+    group: dict[str, Any]
+    parameter: Tensor
+
+
+def jobs_of(update: Update, ticker: Ticker) -> dict[Buffer, Job]:
+    """By each parameter's buffer. Those that share a tensor with another are updated in an order that counts."""
+    optimizer = update.optimizer
+    if ranks.has_process_group() or any(getattr(optimizer, name, None) is not None for name in SCALER_ATTRIBUTES):
+        return {}
+    members = members_of(optimizer)
+    keys = [list(filter(None, map(_torch.storage_key, tensors_of(optimizer, [p])))) for _, p in members]
+    counts = Counter(key for own in keys for key in own)
+    return {
+        buffer: Job(update, group, parameter)
+        for (group, parameter), own in zip(members, keys, strict=True)
+        if (buffer := ticker.buffers.find(parameter)) is not None and all(counts[key] == 1 for key in own)
+    }
+
+
+def conditions(ticker: Ticker) -> list[Any] | None:
+    if _torch.is_transformed() or _torch.is_any_autocast_on():
+        return None
+    return [*settings.snapshot(), ticker.device.gpu >= 0 and _torch.raw_stream(ticker.device.gpu)]
+
+
+def describe(value: object, ticker: Ticker) -> object:
+    if isinstance(value, Tensor):
+        number = _torch.is_plain(value) and numbers.number_of(value, ticker.buffers)
+        if not number:
+            raise UnknownError
+        return number, value.dtype, value.shape, value.stride(), value.storage_offset()
+    if isinstance(value, list | tuple):
+        return [describe(part, ticker) for part in value]
+    if value is not None and not isinstance(value, Number | str):
+        raise UnknownError
+    return type(value), value
+
+
+def describe_factor(factor: object, ticker: Ticker) -> object:
+    try:
+        return describe(factor, ticker)
+    except UnknownError:
+        return None
+
+
+def is_one(factor: Any) -> bool:
+    """Whether multiplying by it changes nothing. For a GPU's tensor this waits."""
+    return bool(factor == 1) and not settings.flushes_denormals()
+
+
+class Inputs:
+    """Describes jobs. It is good for as long as none of the script's code runs."""
+
+    def __init__(self, ticker: Ticker) -> None:
+        self.ticker, self.conditions = ticker, conditions(ticker)
+        self.groups: dict[int, object] = {}
+
+    def of(self, job: Job) -> object:
+        """None if the job cannot run early. Another hook may have begun a write to its gradient that is under way."""
+        (_, optimizer, _, _), group, parameter = job
+        gradient, state = parameter.grad, state_of(optimizer, parameter)
+        if self.conditions is None or gradient is None or gradient.requires_grad:
+            return None
+        try:
+            if id(group) not in self.groups:
+                self.groups[id(group)] = describe([group.get(key) for key in optimizer.defaults], self.ticker)
+            own = describe([parameter, gradient, *state.values()], self.ticker)
+        except UnknownError:
+            return None
+        is_alone = _torch.gradient_hook_count(parameter) <= 1
+        return (id(optimizer), self.conditions, self.groups[id(group)], list(state), own) if is_alone else None
+
+
+class Forecast:
+    """The updates that the step is likely to bring: those of the optimizers that have stepped before."""
+
+    def __init__(self, ticker: Ticker) -> None:
+        self.ticker = ticker
+        self.known: weakref.WeakKeyDictionary[Optimizer, Callable[..., Any]] = weakref.WeakKeyDictionary()
+        self.jobs: dict[Buffer, Job] | None = None
+
+    def learn(self, update: Update) -> None:
+        self.known[update.optimizer] = update.own_step
+
+    def job_for(self, buffer: Buffer | None) -> Job | None:
+        if self.jobs is None:
+            updates = [Update(own_step, optimizer, (), {}) for optimizer, own_step in self.known.items()]
+            self.jobs = {b: job for one in filter(can_slice, updates) for b, job in jobs_of(one, self.ticker).items()}
+        return None if buffer is None else self.jobs.get(buffer)
+
+    def forget_jobs(self) -> None:
+        self.jobs = None
