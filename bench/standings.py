@@ -134,8 +134,8 @@ def against_peers(workload: str, entries: list[Figures], peers: Sequence[str]) -
         for status in ("met", "missed", "not measured")
     )
     open_ += absent_peers(entries, peers)
-    lists = (("not than", missed), ("no figures against", open_))
-    evidence = [f"than {len(met)}", *(f"{words} {', '.join(names)}" for words, names in lists if names)]
+    lists = (("missed against", missed), ("no figures against", open_))
+    evidence = [f"met against {len(met)}", *(f"{words} {', '.join(names)}" for words, names in lists if names)]
     outcome = False if missed else True if met and not open_ else None
     target = f"{workload}: faster than every peer at its own peak"
     return [*verdicts.values(), runs.verdict(target, outcome, "; ".join(evidence))]

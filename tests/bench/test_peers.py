@@ -14,7 +14,7 @@ import pytest
 import torch
 import train
 from harness import Outcome, execute
-from sizes import Size
+from sizes import SIZES, Size
 
 pytestmark = [pytest.mark.cuda, pytest.mark.peers]
 
@@ -64,7 +64,8 @@ def assert_learns_as_plain(workload: str, *flags: str) -> None:
     falls = [[each["losses"][0] - loss for loss in each["losses"][1:]] for each in (figures, plain)]
     assert figures["losses"][0] == pytest.approx(plain["losses"][0]) and min(falls[0]) > 0
     # Master weights in float32 keep the parts of updates that bfloat16 rounds away.
-    has_master_weights = "deepspeed" in flags and workload == "llama-tiny"
+    keeps_float32 = peers.deepspeed_precision(SIZES[workload]).get("bf16_master_weights_and_grads") is False
+    has_master_weights = "deepspeed" in flags and keeps_float32
     assert falls[0] == pytest.approx(falls[1], rel=0.6 if has_master_weights else 0.01)
 
 
