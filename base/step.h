@@ -158,6 +158,8 @@ typedef struct off_step {
     int64_t base_bytes;  /* outside the allocator: interpreter and libraries on the CPU, the context on a GPU */
     int64_t slack_bytes; /* allowance for fragmentation and for noise in the base */
     int64_t setup_bytes; /* the peak before the first step, with everything offloaded */
+    /* Only in a profile: how long the host takes for a fixed piece of Python, or 0 if that is not known. */
+    double python_s;
 
     /* A step of inference has no backward pass, and its buffers are parameters that it only reads. It is a row of
      * calls, each from one forward tick up to the next or to the step tick. */

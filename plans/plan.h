@@ -66,6 +66,7 @@ typedef struct off_plan {
     double plain_step_s;
     double lower_bound_s;
     double compute_s; /* for which the device is busy; 0 if the plan does not say */
+    double burden_s;  /* Not in the file: what the search has added to the step for the work of the host. */
     char *policy;     /* its name and settings, for people */
     /* With early updates: the plan for the same ticks and limits without any, for while the script defeats them. */
     struct off_plan *fallback;

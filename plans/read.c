@@ -199,7 +199,7 @@ static offrt_status take_version(off_scanner *s, off_outline *top) {
     OFF_TRY(off_take_index(s, top, "version", 1, INT32_MAX, &version));
     if (version > OFF_PLAN_VERSION)
         return off_fail(s->err, OFFRT_INVALID,
-                        "%s is a plan of version %d, and this offplan reads version %d; upgrade offplan, or %s",
+                        "%s is a plan of version %d, and this offplan reads up to version %d; upgrade offplan, or %s",
                         s->path, version, OFF_PLAN_VERSION, s->remedy);
     return OFFRT_OK;
 }

@@ -1,12 +1,19 @@
 import os
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import pytest
 
 sys.path += [str(Path(__file__).parent / name) for name in ("python", "drygpu")]  # Other folders use their helpers.
 pytest.register_assert_rewrite("harness")
+
+FORCED_STRIDE = 4  # With --quick, one in so many of the tests that are marked `forced` is.
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "forced: also tries its script with checkpoints, and every move forced on")
 
 
 def pytest_addoption(parser):
@@ -48,11 +55,14 @@ def build():
 
 
 @pytest.fixture
-def stages():
+def stages(request):
     from harness import Stages
 
     with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
-        yield Stages(name)
+        made = Stages(name)
+        is_spared = request.config.getoption("quick") and zlib.crc32(request.node.name.encode()) % FORCED_STRIDE
+        made.forces = request.node.get_closest_marker("forced") is not None and not is_spared
+        yield made
 
 
 @pytest.fixture(scope="module")

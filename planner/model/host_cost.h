@@ -10,28 +10,32 @@
 
 #define OFF_TICK_HOST_S 20e-6
 #define OFF_ACTION_HOST_S 25e-6
-#define OFF_EARLY_HOST_S 60e-6 /* for each parameter and state that is updated early */
+#define OFF_EARLY_HOST_S 100e-6 /* for each parameter and state that is updated early */
 #define OFF_DROP_HOST_S 100e-6
 #define OFF_TAPE_HOST_S 12e-6 /* for each tick of a plan that recomputes anything */
 /* A full heap has no hole for a temporary this large, and maps scattered chunks for it. */
 #define OFF_MAPPED_GROWTH_BYTES (256 * OFF_MIB)
 #define OFF_MAP_S_PER_GIB 4e-3
-#define OFF_FREE_HOST_S 0.22
+/* The figures above hold for a host with this `python_s`, which is also assumed where a profile has none. */
+#define OFF_REFERENCE_PYTHON_S 190e-6
 
 static inline double off_host_cost_s(const off_step *step, double seconds) {
-    return step->device == OFF_DEVICE_CUDA ? seconds : 0;
+    double scale = step->python_s > 0 ? step->python_s / OFF_REFERENCE_PYTHON_S : 1;
+    return step->device == OFF_DEVICE_CUDA ? scale * seconds : 0;
 }
 
-/* What the search adds to a step's time. A host that is busy for over a quarter of the step is a cost even while the
- * GPU hides it: that takes a core from the script's loaders, and a busier machine or a faster card shows it. In a short
- * step every plan would be over that, so some time is always free. */
-static inline double off_host_burden_s(double step_s, double host_s) {
-    return 2 * fmax(host_s - fmax(step_s / 4, OFF_FREE_HOST_S), 0);
+/* What the search adds to a step's time. The host's work is a cost even while the GPU hides it: that takes a core from
+ * the script's loaders, and a busier machine or a faster card shows it. Some is free: half as much again as the script
+ * has itself and a tenth of a second, or an eighth of the step. */
+static inline double off_host_burden_s(double step_s, double host_s, double plain_host_s) {
+    return 2 * fmax(host_s - fmax(step_s / 8, 1.5 * plain_host_s + 0.1), 0);
 }
 
 /* Noting its calls in the forward pass takes about as long as repeating them. The script's own repeats run anyway. */
 static inline double off_recipe_host_s(const off_step *step, const off_recipe *recipe) {
-    return recipe->by_script ? 0 : recipe->host_s + off_host_cost_s(step, recipe->host_s + OFF_DROP_HOST_S);
+    return recipe->by_script
+               ? 0
+               : recipe->host_s * (1 + (step->device == OFF_DEVICE_CUDA)) + off_host_cost_s(step, OFF_DROP_HOST_S);
 }
 
 #endif

@@ -236,6 +236,7 @@ static void add_buffer(off_problem *problem, int32_t b) {
         fit_to_repeat(problem, problem->repeats.items[r], b);
     problem->first_gap[b + 1] = problem->gap_count;
     problem->recipe_gaps[b] = find_recipe_gap(problem, b);
+    problem->early_counts[buffer->early_tick] += buffer->early_tick > 0;
     bool needs_mapping = buffer->early_tick && problem->profile->step.device == OFF_DEVICE_CUDA;
     problem->tier_rules[b] = needs_mapping ? OFF_TIER_HOST : OFF_NO_TIER;
     if (buffer->updated_on_host)
@@ -306,6 +307,7 @@ offrt_status off_problem_init(off_problem *problem, const off_profile *profile, 
     OFF_TAKE(&problem->pool, problem->first_update, step->tick_count);
     OFF_TAKE(&problem->pool, problem->updates, step->buffer_count);
     OFF_TAKE(&problem->pool, problem->plain_bytes, step->tick_count);
+    OFF_TAKE(&problem->pool, problem->early_counts, step->tick_count);
     OFF_TAKE(&problem->pool, problem->full_bytes, step->tick_count);
     OFF_TAKE(&problem->pool, problem->tier_rules, step->buffer_count);
     take_out_repeated_calls(problem);
@@ -314,6 +316,8 @@ offrt_status off_problem_init(off_problem *problem, const off_profile *profile, 
     for (int32_t b = 0; b < step->buffer_count; b++)
         add_buffer(problem, b);
     problem->most_actions = OFF_MOVE_ACTIONS * (int32_t)(most_gaps + recipe_uses);
+    for (int32_t t = 0; t < step->tick_count; t++)
+        problem->script_host_s += profile->intervals[t].host_s * off_rounds_at(problem, t);
     list_updates(problem);
     sum_footprints(problem);
     return !recipe_uses || off_find_grains(problem) ? OFFRT_OK : off_no_memory(err);

@@ -48,6 +48,7 @@ typedef struct off_problem {
     off_repeat accumulation;
     off_repeats repeats; /* that, or the step's cycles */
     int32_t tick_count;
+    double script_host_s; /* for which the host is busy in a plain step */
     bool has_results;
     bool recomputes; /* some of its intervals are recipes */
     off_gap *gaps;   /* by buffer */
@@ -57,6 +58,7 @@ typedef struct off_problem {
     uint8_t *grains;                       /* for each buffer, the off_grain bits of its recipe */
     int32_t most_actions;                  /* in any plan that the planner makes */
     int32_t *first_update, *updates;       /* the buffers that the host updates at each tick, laid out as gaps are */
+    int32_t *early_counts;                 /* of the buffers that are updated early at each tick */
     int64_t *full_bytes;                   /* each interval's footprint with nothing moved or dropped */
     int64_t *plain_bytes;                  /* and in a plain run, which keeps no results */
     bool keeps_activations, drops_results; /* The policy has forbidden the search to recompute, or to reuse. */

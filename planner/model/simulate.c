@@ -23,7 +23,7 @@ struct off_simulator {
     const off_problem *problem;
     const off_script *script;
     double slowdown;
-    double tick_host_s, action_host_s, map_s_per_byte;
+    double tick_host_s, action_host_s, early_host_s, map_s_per_byte;
     lane lanes[OFF_TIERS][OFF_DIRECTIONS];
     int32_t ring_size;
     bool *in_flight;  /* for each buffer */
@@ -208,6 +208,7 @@ static void run_ticks(off_simulator *s, int32_t first, int32_t end) {
         s->timeline.freed_s[t] = freed_s - s->lap_start_s;
         s->timeline.resume_s[t] = s->device_s - s->lap_start_s;
         await_homes(s, t);
+        spend_host(s, s->problem->early_counts[t] * s->early_host_s);
         int64_t growth_bytes = s->problem->profile->step.ticks[t].growth_bytes;
         if (growth_bytes >= OFF_MAPPED_GROWTH_BYTES)
             spend_host(s, (double)growth_bytes * s->map_s_per_byte);
@@ -270,6 +271,7 @@ static void set_host_costs(off_simulator *s) {
     }
     double charged = off_host_cost_s(&s->problem->profile->step, acts);
     s->tick_host_s = charged * (OFF_TICK_HOST_S + (recomputes ? OFF_TAPE_HOST_S : 0));
+    s->early_host_s = charged * OFF_EARLY_HOST_S;
     s->action_host_s = charged * OFF_ACTION_HOST_S;
     s->map_s_per_byte = charged * OFF_MAP_S_PER_GIB / OFF_GIB;
 }

@@ -1,7 +1,7 @@
 #include "planner/rewrite/early.h"
 
 #include "base/names.h"
-#include "planner/model/host_cost.h"
+#include "base/numbers.h"
 #include "planner/rewrite/families.h"
 
 static int32_t last_gradient_tick(const off_step *step, const off_buffer *gradient, int32_t update_tick) {
@@ -53,7 +53,6 @@ offrt_status off_early_init(off_early *early, const off_profile *profile, off_po
                 (int32_t)off_max(slice->gradient_tick, last_gradient_tick(step, buffer, owner->tick));
             slice->clipped |= owner->clipped;
         } else if (owner) {
-            slice->buffer_count++;
             slice->bytes += buffer->size_bytes;
         }
     }
@@ -63,7 +62,6 @@ offrt_status off_early_init(off_early *early, const off_profile *profile, off_po
     return OFFRT_OK;
 }
 
-/* The update tick keeps its host time, for the small parameters and for repointing the others. */
 static void move_work(const off_early_slice *slice, int32_t update_tick, off_profile *out) {
     off_tick *tick = &out->step.ticks[slice->gradient_tick];
     off_interval *from = &out->intervals[update_tick], *to = &out->intervals[slice->gradient_tick];
@@ -71,8 +69,8 @@ static void move_work(const off_early_slice *slice, int32_t update_tick, off_pro
     tick->growth_bytes += more_bytes;
     tick->unmanaged_bytes += more_bytes;
     to->compute_s += from->compute_s;
-    to->host_s += from->host_s + off_host_cost_s(&out->step, slice->buffer_count * OFF_EARLY_HOST_S);
-    from->compute_s = 0;
+    to->host_s += from->host_s;
+    from->compute_s = from->host_s = 0;
 }
 
 static void add_use(off_buffer *buffer, off_use use, off_pool *pool) {

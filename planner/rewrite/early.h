@@ -10,8 +10,7 @@
 /* The candidates at one update tick. */
 typedef struct off_early_slice {
     int32_t gradient_tick; /* the last of theirs; 0 if they cannot be updated there */
-    int32_t buffer_count;  /* of parameters and state */
-    int64_t bytes;         /* of those */
+    int64_t bytes;         /* of parameters and state */
     bool clipped, chosen;
 } off_early_slice;
 

@@ -25,8 +25,8 @@ static int32_t sort_of(const off_buffer *buffer) {
 /* The shares know nothing of the host, for which a small activation is dearer to recompute than to copy. */
 static bool may_repay_host(const off_profile *profile, const off_buffer *buffer) {
     const off_link *link = &profile->links[OFF_TIER_HOST];
-    double host_s = off_host_cost_s(&profile->step, off_recipe_host_s(&profile->step, &buffer->recipe));
-    return host_s == 0 || link->bytes_per_s[OFF_IN] == 0 || host_s < off_copy_s(link, OFF_IN, buffer->size_bytes);
+    return profile->step.device == OFF_DEVICE_CPU || link->bytes_per_s[OFF_IN] == 0 ||
+           off_recipe_host_s(&profile->step, &buffer->recipe) < off_copy_s(link, OFF_IN, buffer->size_bytes);
 }
 
 /* What one rounding gains or loses is carried over to the next of its sort, so that the sum over any stretch of layers

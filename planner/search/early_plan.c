@@ -10,6 +10,7 @@
 
 /* Second homes, and a step that is slower when the script defeats them, are worth only a step this much shorter. */
 #define LEAST_GAIN 0.03
+#define HOME_GROWTH (4.0 / 3)
 
 typedef struct choice {
     off_plan_once once;
@@ -19,6 +20,10 @@ typedef struct choice {
     off_plan best;
     double lower_bound_s;
 } choice;
+
+static double cost_of(const off_plan *plan) {
+    return plan->step.tick_count ? plan->predicted_step_s + plan->burden_s : INFINITY;
+}
 
 /* A share for which there is no plan is passed over. */
 static offrt_status try_share(choice *c, double share, offrt_error *err) {
@@ -39,9 +44,10 @@ static offrt_status try_share(choice *c, double share, offrt_error *err) {
     if (status)
         return status == OFFRT_OVER_LIMIT ? OFFRT_OK : off_fail(err, status, "%s", fault.message);
     if (getenv("DBG"))
-        fprintf(stderr, "share %.2f: %.3f bound %.3f\n", share, plan.predicted_step_s, plan.lower_bound_s);
+        fprintf(stderr, "share %.2f: %.3f + %.3f bound %.3f\n", share, plan.predicted_step_s, plan.burden_s,
+                plan.lower_bound_s);
     c->lower_bound_s = fmin(c->lower_bound_s, plan.lower_bound_s);
-    if (!c->best.step.tick_count || plan.predicted_step_s < c->best.predicted_step_s) {
+    if (cost_of(&plan) < cost_of(&c->best)) {
         off_plan loser = c->best;
         c->best = plan;
         plan = loser;
@@ -50,10 +56,32 @@ static offrt_status try_share(choice *c, double share, offrt_error *err) {
     return OFFRT_OK;
 }
 
+/* An early slice needs a second home for its state, and two for its weights, which may have had none. */
+static double most_share(const choice *c) {
+    const off_plan *plan = c->ordinary;
+    double room_bytes = (double)(plan->host_limit_bytes - plan->tier_bytes[OFF_TIER_HOST]);
+    return plan->step.device == OFF_DEVICE_CPU ? 1 : fmin(room_bytes / (HOME_GROWTH * (double)c->early.bytes + 1), 1);
+}
+
+/* More early slices hide more of the update, until the link is full. They also store more weights. */
 static offrt_status try_shares(choice *c, offrt_error *err) {
-    for (int i = 8; i > 0; i--)
-        OFF_TRY(try_share(c, i / 8.0, err));
+    static const double shares[] = {1, 0.625, 0.375};
+    for (size_t i = 0; i < OFF_COUNT(shares); i++) {
+        double before_s = cost_of(&c->best);
+        OFF_TRY(try_share(c, shares[i] * most_share(c), err));
+        if (c->best.step.tick_count &&
+            (cost_of(&c->best) == before_s || c->best.predicted_step_s * (1 - LEAST_GAIN) <= c->best.lower_bound_s))
+            break;
+    }
     return OFFRT_OK;
+}
+
+/* Early updates only fill the waits for state. */
+static bool may_gain(const off_plan *plan) {
+    bool moves_state = false;
+    for (int32_t b = 0; b < plan->step.buffer_count; b++)
+        moves_state |= plan->step.buffers[b].kind == OFFRT_STATE && plan->tiers[b] != OFF_NO_TIER;
+    return moves_state && plan->predicted_stall_s > LEAST_GAIN * plan->predicted_step_s;
 }
 
 /* The plain run is the same for both. */
@@ -71,15 +99,14 @@ static offrt_status adopt_best(choice *c, off_plan *plan, offrt_error *err) {
 offrt_status off_early_plan(const off_profile *profile, off_plan_once once, void *context, double share, off_plan *plan,
                             offrt_error *err) {
     bool is_open = share < 0;
-    if (!profile->early_count || share == 0)
+    if (!profile->early_count || share == 0 || (is_open && !may_gain(plan)))
         return OFFRT_OK;
     off_pool pool = {0};
     choice c = {.once = once, .context = context, .ordinary = plan, .lower_bound_s = plan->lower_bound_s};
     offrt_status status = off_early_init(&c.early, profile, &pool, err);
     if (!status)
         status = is_open ? try_shares(&c, err) : try_share(&c, share, err);
-    if (!status && c.best.step.tick_count &&
-        (!is_open || c.best.predicted_step_s < (1 - LEAST_GAIN) * plan->predicted_step_s))
+    if (!status && c.best.step.tick_count && (!is_open || cost_of(&c.best) < (1 - LEAST_GAIN) * cost_of(plan)))
         status = adopt_best(&c, plan, err);
     plan->lower_bound_s = c.lower_bound_s;
     off_plan_free(&c.best);

@@ -103,8 +103,9 @@ static void judge(off_search *s, int64_t limit_bytes, off_manner manner) {
     off_schedule(&s->scheduler, &s->trial, limit_bytes, manner);
     s->effort += manner.stores_yield ? YIELDING_EFFORT - 1 : 0;
     off_timing timing = off_play(&s->scheduler, &s->trial, (off_conditions){2, 2, 1});
-    double step_s = timing.step_s,
-           burden_s = off_host_cost_s(&s->problem->profile->step, off_host_burden_s(step_s, timing.host_s));
+    double step_s = timing.step_s, burden_s = s->problem->profile->step.device == OFF_DEVICE_CUDA
+                                                  ? off_host_burden_s(step_s, timing.host_s, s->problem->script_host_s)
+                                                  : 0;
     if (step_s + burden_s >= s->best_score)
         return;
     double slow_s =

@@ -229,6 +229,7 @@ static offrt_status build(builder *b, off_pool *scratch, offrt_error *err) {
     for (int32_t i = 0; i < b->count; i++)
         v->problem.recomputes |= !off_is_result(v->original, b->order[i].item);
     v->problem.has_results = v->original->has_results;
+    v->problem.script_host_s = v->original->script_host_s;
     inherit_rules(b);
     subtract_drops(b, steps);
     return OFFRT_OK;

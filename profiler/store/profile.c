@@ -141,6 +141,8 @@ static offrt_status validate_ranks(const off_profile *profile, offrt_error *err)
 offrt_status off_profile_validate(const off_profile *profile, offrt_error *err) {
     OFF_TRY(off_step_validate(&profile->step, err));
     OFF_TRY(validate_header(profile, err));
+    if (!within(profile->step.python_s, 0, 1))
+        return off_fail(err, OFFRT_INVALID, "the host's python_s is negative or absurd");
     OFF_TRY(validate_modules(profile, err));
     OFF_TRY(validate_intervals(profile, err));
     OFF_TRY(validate_candidates(&profile->step, profile->candidates, profile->candidate_count, true, err));

@@ -143,6 +143,9 @@ static offrt_status keep_row(reader *r, off_table_id id, const off_row *row, off
     case OFF_TABLE_PROFILE:
         *profile = row->profile;
         return OFFRT_OK;
+    case OFF_TABLE_HOST:
+        step->python_s = row->profile.step.python_s;
+        return OFFRT_OK;
     case OFF_TABLE_LINKS:
         keep_link(&profile->links[row->link.tier], row);
         return OFFRT_OK;

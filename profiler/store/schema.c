@@ -17,8 +17,8 @@ _Static_assert(sizeof(off_phase) == sizeof(int32_t), "enumerations are copied as
 
 static const char *const direction_names[OFF_DIRECTIONS] = {"out", "in"};
 static const char *const summed_table_names[OFF_TABLE_CHECKSUMS] = {
-    "profile", "links",   "model",           "modules", "ticks", "buffers", "uses",
-    "recipes", "sources", "host_candidates", "ranks",   "calls", "results", "early_candidates"};
+    "profile", "links",           "model", "modules", "ticks",   "buffers",          "uses", "recipes",
+    "sources", "host_candidates", "ranks", "calls",   "results", "early_candidates", "host"};
 
 static const off_column profile_columns[] = {
     ENUM("device", profile.step.device, off_device_names, OFF_DEVICE_KINDS),
@@ -143,6 +143,10 @@ static const off_column early_columns[] = {
     INTEGER("clipped", BOOL, candidate.clipped),
 };
 
+static const off_column host_columns[] = {
+    REAL("python_s", profile.step.python_s),
+};
+
 static const off_column checksum_columns[] = {
     ENUM("table_name", checksum.table, summed_table_names, OFF_TABLE_CHECKSUMS),
     INTEGER("checksum", INT64, checksum.value),
@@ -163,6 +167,7 @@ const off_table off_tables[OFF_TABLES] = {
     {"calls", call_columns, OFF_COUNT(call_columns), OFF_MAX_CALLS, true},
     {"results", result_columns, OFF_COUNT(result_columns), OFF_MAX_BUFFERS, true},
     {"early_candidates", early_columns, OFF_COUNT(early_columns), OFF_MAX_BUFFERS, true},
+    {"host", host_columns, OFF_COUNT(host_columns), 1, true},
     {"checksums", checksum_columns, OFF_COUNT(checksum_columns), OFF_TABLE_CHECKSUMS, false},
 };
 

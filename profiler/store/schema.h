@@ -51,6 +51,7 @@ typedef enum off_table_id {
     OFF_TABLE_CALLS,
     OFF_TABLE_RESULTS,
     OFF_TABLE_EARLY,
+    OFF_TABLE_HOST,
     OFF_TABLE_CHECKSUMS,
     OFF_TABLES
 } off_table_id;

@@ -91,6 +91,8 @@ static void insert_profile(writer *w, const off_profile *profile) {
     const off_step *step = &profile->step;
     insert(w, OFF_TABLE_PROFILE, &(off_row){.profile = *profile});
     insert_links(w, profile);
+    if (step->python_s > 0)
+        insert(w, OFF_TABLE_HOST, &(off_row){.profile = *profile});
     for (int32_t m = 0; m < step->model_count; m++)
         insert(w, OFF_TABLE_MODEL, &(off_row){.model = {m, step->model[m]}});
     for (int32_t m = 0; m < profile->module_count; m++)

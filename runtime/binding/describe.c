@@ -45,7 +45,7 @@ static bool copy_modules(PyObject *list, off_profile *profile) {
 
 bool off_python_describe(PyObject *description, off_profile *profile) {
     PyObject *modules, *model, *command, *framework;
-    return PyArg_ParseTuple(description, "OOUU", &modules, &model, &command, &framework) &&
+    return PyArg_ParseTuple(description, "OOUUd", &modules, &model, &command, &framework, &profile->step.python_s) &&
            copy_modules(modules, profile) &&
            off_python_strings(model, &profile->step.model, &profile->step.model_count) &&
            copy_text(command, &profile->command) && copy_text(framework, &profile->framework);

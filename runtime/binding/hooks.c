@@ -232,6 +232,13 @@ PyObject *off_hook_enter(off_pacer *self, PyObject *const *arguments, Py_ssize_t
                       : PyErr_Format(PyExc_TypeError, "a module and its arguments are needed");
 }
 
+/* A weak reference would keep a parameter from being swapped. */
+PyObject *off_hook_note_output(off_pacer *self, PyObject *output) {
+    if ((PyObject *)Py_TYPE(output) == off_torch.Tensor && off_pacer_attends(self))
+        off_put(&self->output, PyWeakref_NewRef(output, NULL));
+    return PyErr_Occurred() ? NULL : Py_NewRef(output);
+}
+
 static PyObject *leave(off_pacer *self, PyObject *const *arguments) {
     PyObject *name;
     Py_ssize_t depth;

@@ -232,11 +232,10 @@ OFF_COLLECTED(off_pacer)
 #define FIELD(name, type) OFF_FIELD(off_pacer, #name, type, name)
 
 static PyMemberDef members[] = {
-    FIELD(buffers, T_OBJECT),  FIELD(device, T_OBJECT),   FIELD(features, T_OBJECT),
-    FIELD(lock, T_OBJECT),     FIELD(silent, T_OBJECT),   FIELD(stack, T_OBJECT),
-    FIELD(deferred, T_OBJECT), FIELD(unpacked, T_OBJECT), FIELD(owned, T_OBJECT),
-    FIELD(failures, T_INT),    FIELD(attached, T_BOOL),   FIELD(inside, T_BOOL),
-    FIELD(capturing, T_BOOL),  FIELD(paused, T_BOOL),     {0},
+    FIELD(buffers, T_OBJECT), FIELD(device, T_OBJECT),  FIELD(features, T_OBJECT), FIELD(lock, T_OBJECT),
+    FIELD(silent, T_OBJECT),  FIELD(stack, T_OBJECT),   FIELD(deferred, T_OBJECT), FIELD(unpacked, T_OBJECT),
+    FIELD(owned, T_OBJECT),   FIELD(output, T_OBJECT),  FIELD(failures, T_INT),    FIELD(attached, T_BOOL),
+    FIELD(inside, T_BOOL),    FIELD(capturing, T_BOOL), FIELD(paused, T_BOOL),     {0},
 };
 
 static PyMethodDef methods[] = {
@@ -252,6 +251,7 @@ static PyMethodDef methods[] = {
     {"unpack", (PyCFunction)off_hook_unpack, METH_O, NULL},
     {"enter", (PyCFunction)(void (*)(void))off_hook_enter, METH_FASTCALL, NULL},
     {"descend", (PyCFunction)off_hook_descend, METH_VARARGS, NULL},
+    {"note_output", (PyCFunction)off_hook_note_output, METH_O, NULL},
     {"leave", (PyCFunction)off_hook_leave, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

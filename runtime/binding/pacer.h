@@ -14,8 +14,9 @@ typedef struct off_pacer {
             PyObject *names, *silent, *stack, *deferred, *unpacked;
             PyObject *owned;    /* what the module just entered, or the operation under way, uses */
             PyObject *operands; /* what the autograd node `node` has saved or unpacked so far */
+            PyObject *output;   /* a weak reference to the latest tensor that a module has returned */
         };
-        PyObject *references[12];
+        PyObject *references[13];
     };
     long long node;
     int failures, gpu;
@@ -56,6 +57,7 @@ PyObject *off_hook_unpack(off_pacer *self, PyObject *saved);
 PyObject *off_hook_gradient_ready(off_pacer *self, PyObject *parameter);
 PyObject *off_hook_enter(off_pacer *self, PyObject *const *arguments, Py_ssize_t count);
 PyObject *off_hook_descend(off_pacer *self, PyObject *arguments);
+PyObject *off_hook_note_output(off_pacer *self, PyObject *output);
 PyObject *off_hook_leave(off_pacer *self, PyObject *token);
 
 #endif

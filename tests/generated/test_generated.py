@@ -57,5 +57,7 @@ def test_results_are_bit_identical(stages, seed):
         for plan in scenario.plans:
             generate(stages, plan)
             assert_same(stages.run(script, gpu={"schedule": plan.schedule}).seen, plain.seen)
+        flags = "--set", f"offload={seed % 3 > 0}", "--set", f"recompute={seed % 2 > 0}"
+        assert_same(stages.force(script, *flags, gpu={"schedule": plan.schedule}).seen, plain.seen)
         limit = stages.between(plan.share) if plan.share else "min"
         assert_same(stages.auto(script, limit, *(plan.options or ("--policy", "auto"))).seen, plain.seen)

@@ -6,6 +6,9 @@
 #include "tests/planner/profiles.h"
 
 #define ANY_KIND (-1)
+#define OPTIONS(...) ((off_planner_options){__VA_ARGS__})
+#define SET(...)                                                                                                       \
+    .settings = (const char *[]){__VA_ARGS__}, .setting_count = sizeof((const char *[]){__VA_ARGS__}) / sizeof(char *)
 
 /* Fails the test unless there is a plan, and it passes the check against its profile. */
 off_plan must_plan(const off_profile *profile, off_planner_options options);

@@ -56,6 +56,10 @@ uint32_t random_below(uint64_t *state, uint32_t bound);
 /* Any shape that a profile may have: wrapping lives, unused and frozen buffers, accumulation, scarce tiers. */
 off_profile random_profile(uint64_t seed);
 
+/* Layers that are each checkpointed, with one result, and whose updates could run early. Every interval that computes
+ * takes 1 s, every buffer has 1 GiB, and there is one of state for each weight. With a seed, all of that varies. */
+off_profile checkpointed_profile(off_device_kind device, int32_t layers, int32_t passes, uint64_t seed);
+
 /* A few models, some of which are called many times in a row. */
 off_profile random_inference_profile(uint64_t seed);
 

@@ -63,7 +63,7 @@ static void byte_order_mark_crlf_and_reformatting_change_nothing(void **state) {
 
 static void whole_numbers_may_be_written_as_reals(void **state) {
     (void)state;
-    write_edited_example((const char *[]){"\"version\": 1", "\"version\": 1.0", "20971520", "2.097152e+7", "\"id\": 3",
+    write_edited_example((const char *[]){"\"version\": 2", "\"version\": 2.0", "20971520", "2.097152e+7", "\"id\": 3",
                                           "\"id\": 3.0", NULL});
     assert_reads_as_example("edited.plan");
 }
@@ -113,7 +113,7 @@ static void foreign_files_are_named_as_such(void **state) {
 static void bad_edits_are_refused_with_their_line(void **state) {
     (void)state;
     static const char *const cases[][3] = {
-        {"\"version\": 1", "\"later\": [1], \"version\": 2", "version 2, and this offplan reads version 1"},
+        {"\"version\": 2", "\"later\": [1], \"version\": 3", "version 3, and this offplan reads up to version 2"},
         {"\"slack_bytes\": 0,", "\"slack_bytes\": 0, \"slak\": 1,", ":13: the key 'slak' is unknown"},
         {"\"slack_bytes\": 0,", "", "the key 'slack_bytes' is missing"},
         {"\"slack_bytes\": 0,", "\"slack_bytes\": 0, \"slack_bytes\": 0,", ":13: the key 'slack_bytes' appears twice"},

@@ -5,10 +5,6 @@
 
 #include <stdlib.h>
 
-#define SET(...)                                                                                                       \
-    .settings = (const char *[]){__VA_ARGS__}, .setting_count = sizeof((const char *[]){__VA_ARGS__}) / sizeof(char *)
-#define OPTIONS(...) ((off_planner_options){__VA_ARGS__})
-
 static off_profile profile;
 static char printed[1000];
 
@@ -193,7 +189,7 @@ static void unknown_policies_keys_and_values_are_wrong_calls(void **state) {
         {"fastest", "a=1",
          "no policy 'fastest'; choose auto, activations, layers, optimizer, recompute, or a FILE.lua"},
         {"absent.lua", "a=1", "cannot open absent.lua"},
-        {"auto", "budget=1", "the policy auto has no option 'budget'; its options are cast, recompute"},
+        {"auto", "budget=1", "the policy auto has no option 'budget'; its options are cast, early, recompute, reuse"},
         {"activations", "buget=1", "its options are budget, min_size"},
         {"activations", "budget", "--set takes KEY=VALUE"},
         {"activations", "budget=much", "--set budget takes a whole number or a size"},

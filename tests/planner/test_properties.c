@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-static uint64_t first_seed = 0, seed_count = 10, seed;
+static uint64_t first_seed = 0, seed_count = 15, seed;
 
 #define require(condition)                                                                                             \
     do {                                                                                                               \
@@ -23,7 +23,8 @@ static const char *const random_policy =
     "    end\n"
     "    if buffer.recipe and math.random(2) == 1 then offplan.recompute(buffer) end\n"
     "  end\n"
-    "  offplan.search()\n"
+    "  for _, result in ipairs(profile.results) do verbs[math.random(4)](result) end\n"
+    "  offplan.search({early = math.random()})\n"
     "end}";
 
 static void require_sound(const off_plan *plan, const off_profile *profile) {
@@ -31,7 +32,7 @@ static void require_sound(const off_plan *plan, const off_profile *profile) {
     if (off_planner_check(plan, profile, &err))
         fail_msg("seed %llu: %s", (unsigned long long)seed, err.message);
     require(plan->tier_bytes[OFF_TIER_DISK] <= profile->disk_free_bytes);
-    require(plan->plain_step_s <= plan->lower_bound_s);
+    require(plan->plain_step_s <= plan->lower_bound_s || profile->early_count); /* Those have results too. */
     require(plan->lower_bound_s <= plan->predicted_step_s * (1 + 1e-9));
 }
 
@@ -50,9 +51,18 @@ static void require_reproducible(const off_plan *plan, const off_profile *profil
     off_plan_free(&reread);
 }
 
+static off_profile draw_profile(void) {
+    uint64_t random = seed;
+    if (seed % 3 < 2)
+        return random_profile(seed);
+    off_device_kind device = (off_device_kind)random_below(&random, 2);
+    int32_t layers = 2 + (int32_t)random_below(&random, 6);
+    return checkpointed_profile(device, layers, 1 + (int32_t)random_below(&random, 6), seed);
+}
+
 /* Returns the plan's repeat count, or -1 if the tiers cannot hold what the policy demands. */
 static int32_t try_seed(const char *policy) {
-    off_profile profile = random_profile(seed);
+    off_profile profile = draw_profile();
     off_planner_options options = {.limit = "min", .policy = policy};
     off_plan least, plan;
     offrt_error err;

@@ -4,8 +4,6 @@
 
 #include <stdlib.h>
 
-#define OPTIONS(...) ((off_planner_options){__VA_ARGS__})
-#define SET(setting) .settings = (const char *[]){setting}, .setting_count = 1
 #define GRAIN(name, at) OPTIONS(.limit = (at), .policy = "recompute", SET("grain=" name))
 
 static const llama small_llama = {4, 1024, 4096, 256, 2048, 1024, 8192, 1, false};
@@ -160,7 +158,8 @@ static void a_policy_sees_demands_and_forbids_recipes(void **state) {
     must_refuse(&made, with_body("offplan.recompute(profile.buffers[1])"), OFFRT_INVALID, false,
                 "mine.lua:2: activation 'source' has no recipe");
     must_refuse(&made, with_body("offplan.search({recompute = 0})"), OFFRT_INVALID, false, "must be true or false");
-    must_refuse(&made, with_body("offplan.search({tier = 'disk'})"), OFFRT_INVALID, false, "its fields are recompute");
+    must_refuse(&made, with_body("offplan.search({tier = 'disk'})"), OFFRT_INVALID, false,
+                "its fields are early, recompute, reuse");
     off_plan_free(&demanded);
     off_plan_free(&forbidden);
     off_profile_free(&made);

@@ -6,8 +6,6 @@
 
 #include <stdlib.h>
 
-#define OPTIONS(...) ((off_planner_options){__VA_ARGS__})
-
 enum { EMBED, BLOCK, HEAD, LOSS, LOSS_BACK, HEAD_BACK, BLOCK_BACK, ACCUMULATE, GRADIENT, UPDATE, STEP };
 enum { WEIGHT, ITS_GRADIENT, ITS_STATE, SAVED };
 

@@ -217,7 +217,7 @@ static void truncated_and_oversized_files_are_refused(void **state) {
 static void edits_are_refused_with_their_place(void **state) {
     (void)state;
     static const char *const cases[][2] = {
-        {"PRAGMA user_version = 2", "format version 2, and this offplan reads version 1; upgrade"},
+        {"PRAGMA user_version = 3", "format version 3, and this offplan reads up to version 2; upgrade"},
         {"UPDATE ticks SET compute_s = 0.5 WHERE id = 2", "table ticks does not match its checksum"},
         {"UPDATE links SET bytes_per_s = 2 * bytes_per_s", "table links does not match its checksum"},
         {"UPDATE modules SET class = 'Other' WHERE id = 3", "table modules does not match its checksum"},

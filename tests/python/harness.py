@@ -23,6 +23,7 @@ from pathlib import Path
 from unittest import mock
 
 import mock_gpu
+import models
 import torch
 import torch._dynamo  # Optimizers import it, which takes a second each time.
 from mock_gpu import DEVICE, placed  # noqa: F401 (for the tests)
@@ -34,7 +35,8 @@ from offplan._torch import operators
 MIB = 1 << 20
 TIMEOUT_S = 300
 GPU_SLICE_BYTES = 1 << 18  # So that a small model's update has several slices, like a large one's.
-TRANSFERS_ONLY = ("--set", "recompute=false")
+TRANSFERS_ONLY = ("--set", "recompute=false", "--set", "early=false")
+FORCED = ("--policy", str(Path(__file__).with_name("forced.lua")))
 
 # Some imports ask whether CUDA is available. Once the driver has answered, no fork can use it.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -154,6 +156,7 @@ class Stages:
     def __init__(self, folder, **gpu):
         self.folder, self.gpu = Path(folder), gpu
         self.profile, self.plan = self.folder / "train.db", self.folder / "train.plan"
+        self.forces = False  # `compare` also tries the script with its blocks checkpointed, and every move forced.
 
     def record(self, script, steps=2, **options):
         settings = {"mode": "record", "output": str(self.profile), "steps": steps, "command": "test"}
@@ -196,12 +199,30 @@ class Stages:
         self.generate("min", "--policy", "recompute", "--set", f"grain={grain}")
         return self.run(script)
 
+    def force(self, script, *flags, **options):
+        """Runs the script under a plan that reuses every result and updates early, in little more than that needs."""
+        least = self.generate("min", *FORCED, *flags)["limit_bytes"]
+        self.generate(least + 4 * MIB, *FORCED, *flags)
+        return self.run(script, **options)
+
+    def compare_forced(self, script, timed_steps=2):
+        plain = self.execute(script)
+        recording = self.record(script, timed_steps)
+        assert self.profile.exists(), recording.messages
+        forced = self.force(script)
+        assert plain.seen
+        assert forced.seen == plain.seen
+        return forced
+
     def query(self, statement):
         with contextlib.closing(sqlite3.connect(self.profile)) as profile:
             return profile.execute(statement).fetchall()
 
     def compare(self, script, share=0.0, timed_steps=2):
         """Records the script and returns the outcome of its planned run, which equals the plain one."""
+        if self.forces:
+            with mock.patch.object(models.Block, "is_checkpointed", True):
+                self.compare_forced(script, timed_steps)
         plain = self.execute(script)
         recording = self.record(script, timed_steps)
         assert self.profile.exists(), recording.messages

@@ -4,18 +4,24 @@ import torch
 import torch.nn.functional as F
 from mock_gpu import placed
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 VOCAB = 256
 STEPS = 7
 
 
 class Block(nn.Module):
+    is_checkpointed = False
+
     def __init__(self, width, dropout=0.0):
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self.up, self.down, self.drop = nn.Linear(width, 2 * width), nn.Linear(2 * width, width), nn.Dropout(dropout)
 
     def forward(self, x):
+        return checkpoint(self.compute, x, use_reentrant=False) if self.is_checkpointed else self.compute(x)
+
+    def compute(self, x):
         return x + self.drop(self.down(F.gelu(self.up(self.norm(x)))))
 
 

@@ -11,7 +11,7 @@ from models import Net, batch, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-pytestmark = pytest.mark.any_device
+pytestmark = [pytest.mark.any_device, pytest.mark.forced]
 
 HABITS = []
 
@@ -426,6 +426,7 @@ def training_on_another_thread(see):
 @pytest.mark.filterwarnings("ignore")
 def test_results_are_bit_identical(stages, script):
     stages.gpu["overtaking"] = 1
+    stages.forces &= script is not own_saved_tensor_hooks_and_torch_func  # torch.func refuses checkpoints.
     planned = stages.compare(script)
     assert stages.recompute(script).seen == planned.seen
 

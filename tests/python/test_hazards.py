@@ -20,6 +20,8 @@ from offplan import _native, _torch
 from sleeping import asleep
 from torch import nn
 
+pytestmark = pytest.mark.forced
+
 LATE = 4  # The first step that the recording does not see.
 WIDE = functools.partial(Net, 2, 384)  # Its smallest limit has no room for its weights.
 

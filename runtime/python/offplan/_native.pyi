@@ -113,6 +113,7 @@ class Pacer(Generic[_B]):
     owned: list[_B]  # What the module just entered, or the operation under way, uses.
     unpacked: list[Saved] | None  # If it is a list, each unpack adds to it.
     deferred: list[Callable[[], None]]  # What was asked for while `inside`.
+    output: weakref.ref[Tensor] | None  # The latest plain tensor that a module has returned.
     failures: int  # Of calls into the engine.
     attached: bool
     inside: bool  # The engine is running, and with it perhaps a signal handler or a finaliser.
@@ -143,6 +144,7 @@ class Pacer(Generic[_B]):
         """Unless it returns None, `leave` must get that: the name and depth, or -1 for another thread's call."""
 
     def descend(self, module: nn.Module, name: str, /) -> tuple[str, int]: ...
+    def note_output(self, output: _T, /) -> _T: ...
     def leave(self, token: tuple[str, int], /) -> None: ...
 
 class Lineage:
@@ -245,7 +247,7 @@ class Engine:
     def write_profile(
         self,
         path: bytes,
-        description: tuple[list[tuple[str, str, int]], list[str], str, str],
+        description: tuple[list[tuple[str, str, int]], list[str], str, str, float],
         candidates: tuple[dict[str, tuple[object, ...]], dict[str, tuple[object, ...]]],
         rank: tuple[int, int, int, int, int, Callable[[], None]] | None,
         recorder: int = 0,
@@ -253,7 +255,7 @@ class Engine:
         may_spare_disk: bool = False,
         /,
     ) -> None:
-        """The description: modules (name, class, parent), the model's lines, the command and the framework.
+        """The description: modules (name, class, parent), the model's lines, the command, the framework, python_s.
         Candidates for the host and for early updates, by name: a tick's label, `clipped`, then as in off_candidate.
         The rank: its number, the job's and the node's size, bucket and gathered bytes, and how it meets the others."""
 

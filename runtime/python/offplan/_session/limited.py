@@ -1,4 +1,4 @@
-"""What the sessions that keep a limit have in common: the features of a plan, statistics, and closing."""
+"""What the sessions that keep a limit have in common: statistics, and closing."""
 
 from __future__ import annotations
 
@@ -10,16 +10,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from offplan import _native
-from offplan._features.checkpoints import reuse
-from offplan._features.early.updates import EarlyUpdates
-from offplan._features.host.updates import HostUpdates
-from offplan._features.inference.calls import Streamer
-from offplan._features.inference.narrow import NarrowWeights
 from offplan._features.parallel import company
 from offplan._memory import devices
 from offplan._memory.devices import Budget
 from offplan._session.session import Session
-from offplan._step.features import Feature
 from offplan._step.ticks import Ticker
 
 
@@ -47,17 +41,6 @@ class LimitedSession(Session):
 
     @abstractmethod
     def switch(self, plan: str) -> None: ...
-
-    def features_of_plan(self, ticker: Ticker) -> list[Feature]:
-        """What the plan in force needs, besides a tape."""
-        casts, (on_host, master) = _native.inference_casts(ticker.engine), _native.host_plan(ticker.engine)
-        return [
-            *([reuse.Reuse(ticker)] if reuse.is_planned(ticker) else ()),
-            *([EarlyUpdates(self.operations)] if ticker.engine.has_fallback() else ()),
-            *([HostUpdates(self.updater, on_host, master)] if on_host else ()),
-            *([Streamer(self)] if casts is not None else ()),
-            *([NarrowWeights(ticker, casts)] if casts else ()),
-        ]
 
     def stats(self) -> dict[str, Any]:
         if self.final_stats is not None:

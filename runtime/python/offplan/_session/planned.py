@@ -11,6 +11,7 @@ from offplan import _native
 from offplan._features.recompute.tape import Tape
 from offplan._memory import devices
 from offplan._memory.devices import Budget, Device
+from offplan._session import kit
 from offplan._session.limited import LimitedSession
 from offplan._session.session import Session
 from offplan._step.features import Feature
@@ -47,7 +48,7 @@ class PlannedSession(LimitedSession):
         super().opened(ticker)
 
     def follow_plan(self, ticker: Ticker) -> None:
-        self.planned = [*([Tape(ticker)] if ticker.engine.has_recipes() else ()), *self.features_of_plan(ticker)]
+        self.planned = [*([Tape(ticker)] if ticker.engine.has_recipes() else ()), *kit.for_plan(self, ticker)]
         self.features.add(*self.planned)
         ticker.follow_plan()
 

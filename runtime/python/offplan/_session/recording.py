@@ -7,10 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 
-import torch
-
 from offplan import _native, _torch
-from offplan._features.checkpoints.reuse import Reuse
 from offplan._features.early.survey import EarlySurvey
 from offplan._features.host.survey import Survey
 from offplan._features.inference.recorder import CallRecorder
@@ -18,6 +15,7 @@ from offplan._features.parallel.company import PATIENCE_S, Company, local_count
 from offplan._features.recompute.trials import TrialTape
 from offplan._memory import devices
 from offplan._memory.devices import Device
+from offplan._session import kit
 from offplan._session.launcher import Launcher
 from offplan._session.onward import run_on
 from offplan._session.session import Session
@@ -76,7 +74,7 @@ class RecordingSession(Session):
         self.calls, self.survey = CallRecorder(self, self.counted), Survey(ticker.buffers)
         self.early = EarlySurvey(self.operations)
         surveys = [*([self.survey] if ticker.device.gpu >= 0 else ()), self.early]
-        self.features.add(TrialTape(ticker), Reuse(ticker), self.calls, *surveys)
+        self.features.add(TrialTape(ticker), *kit.for_recording(ticker), self.calls, *surveys)
         super().opened(ticker)
 
     def join_job(self, ticker: Ticker, rank: Rank) -> None:
@@ -150,7 +148,7 @@ class RecordingSession(Session):
     def write(self, ticker: Ticker) -> None:
         self.written = True
         say_for_node("measuring the links")
-        description = ticker.models.table, self.signature, self.command, f"PyTorch {torch.__version__}"
+        description = kit.describe(ticker, self.signature, self.command)
         candidates = self.survey.candidates(), self.early.candidates()
         rank = None if self.company is None else self.describe_rank(self.company)
         with ticker.lock:

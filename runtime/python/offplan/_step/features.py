@@ -84,6 +84,9 @@ class Feature:
     def on_save(self, tensor: Tensor, fresh: Buffer | None) -> None:
         """Comes before the tick, like the next. `fresh` is the tensor's buffer, if that is new."""
 
+    def before_backward(self) -> None:
+        """The script calls it, outside any other."""
+
     def on_unpack(self, buffer: Buffer) -> None: ...
 
     def on_gradient(self, parameter: Tensor, buffer: Buffer) -> None:

@@ -71,7 +71,7 @@ class Hooks:
             if ticker is None or token is None:
                 return original(self, *args, **kwargs)
             try:
-                return original(self, *args, **kwargs)
+                return ticker.note_output(original(self, *args, **kwargs))
             finally:
                 ticker.leave(token)
 

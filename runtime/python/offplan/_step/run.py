@@ -120,6 +120,7 @@ class Run(ABC):
         self.ticker.claim_for_backward()
         if self.ticker.attends():
             self.operations.close()
+            self.features.tell(Feature.before_backward)
             self.ticker.before_backward(builds_graph)
 
     def after_backward(self) -> None:

@@ -25,6 +25,12 @@ def in_backward() -> bool:
     return backward_task() != -1
 
 
+def node_name() -> str | None:
+    """Of the one that backward is running on this thread."""
+    node = _C._current_autograd_node()
+    return None if node is None else str(node.name())
+
+
 def queue_callback(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -62,8 +68,8 @@ def withdraw_saved_tensor_hooks(pack: Callable[[Tensor], Any]) -> None:
 
 
 @contextmanager
-def saved_tensor_hook(pack: Callable[[Tensor], None]) -> Iterator[None]:
-    """For a graph that backward never runs on. Unlike the public context, it works where hooks are forbidden."""
+def saved_tensor_hook(pack: Callable[[Tensor], object]) -> Iterator[None]:
+    """It unpacks too. Unlike the public context, it works where hooks are forbidden."""
     autograd = _C._autograd
     forbidden = autograd._saved_tensors_hooks_get_disabled_error_message()
     autograd._saved_tensors_hooks_enable()

@@ -89,6 +89,16 @@ def register(operator: Any, key: str, wrapping: Callable[[Callable[..., Any]], C
     _library(operator.namespace).impl(operator, kernel, key, with_keyset=True, allow_override=True)
 
 
+@functools.cache
+def register_once(name: str, key: str, wrapping: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    register(built_in_operator(name, ""), key, wrapping)
+
+
+def log_softmax_backward(gradient: torch.Tensor, output: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    torch._log_softmax_backward_data(gradient, output, -1, gradient.dtype, out=out)
+    return out
+
+
 def lazy_clone() -> Any:
     return _operator(_C._get_schema("aten::_lazy_clone", ""))
 

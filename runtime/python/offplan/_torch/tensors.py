@@ -31,6 +31,12 @@ watch, unwatch, twin = _native.watch, _native.unwatch, _native.twin
 has_our_mark, note_of = _native.has_our_mark, _native.note_of
 
 
+def use_count(tensor: Tensor) -> int:
+    """How many references to it C++ has."""
+    with unseen():
+        return int(_C.TensorBase._use_count(tensor))
+
+
 def storage_of(tensor: Tensor) -> UntypedStorage:
     """Out of sight of the script's modes and subclasses."""
     with unseen():

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from offplan import _native, _torch
-from offplan._features.checkpoints.results import Kept, checksum, parts_of
+from offplan._features.checkpoints.results import Kept, checksum, has_checksum, parts_of
 from offplan._memory import numbers
 from offplan._step.features import SAVE, UNPACK
 from offplan._step.ticks import Ticker
@@ -33,7 +33,7 @@ class FirstCall:
     kept: Kept | None = None
     random_state: Tensor | None = None  # After it, if it draws.
     recorded: int = -1  # The recorder's number for it.
-    checksum: int | None = None
+    checksum: Tensor | None = None
 
 
 def is_thin(args: Sequence[Any]) -> bool:
@@ -149,7 +149,7 @@ class Region(_native.Lineage):
         self.tick(SAVE, args)
         if size >= _native.MIN_BYTES:
             call.recorded = ticker.engine.note_result(size)
-            call.checksum = self.checksum(values) if wants & _native.WANTS_PROOF else None
+            call.checksum = checksum(values[0]) if wants & _native.WANTS_PROOF else None
         return values
 
     def repeat_call(
@@ -165,7 +165,7 @@ class Region(_native.Lineage):
         call.kept = None
         if call.recorded >= 0:
             self.ticker.engine.note_repeat(
-                call.recorded, call.checksum is None or call.checksum == self.checksum(values)
+                call.recorded, call.checksum is None or has_checksum(values[0], call.checksum)
             )
         self.tick(UNPACK, args)
         return values
@@ -177,7 +177,3 @@ class Region(_native.Lineage):
             _torch.generator(self.where).set_state(random_state)
         self.ticker.tally["reused_bytes"] += values[0].untyped_storage().nbytes()
         return values
-
-    def checksum(self, values: tuple[Any, ...]) -> int:
-        with _torch.out_of_modes():
-            return checksum(values[0])

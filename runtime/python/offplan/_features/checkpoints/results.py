@@ -36,9 +36,15 @@ def parts_of(values: tuple[Any, ...], where: torch.device) -> tuple[dict[int, Pa
     return parts, end
 
 
-def checksum(tensor: Tensor) -> int:
-    whole = _torch.view(tensor.untyped_storage())
-    return int(whole[: len(whole) // 8 * 8].view(torch.int64).sum())
+def checksum(tensor: Tensor) -> Tensor:
+    with _torch.out_of_modes():
+        whole = _torch.view(tensor.untyped_storage())
+        return whole[: len(whole) // 8 * 8].view(torch.int64).sum()
+
+
+def has_checksum(tensor: Tensor, expected: Tensor) -> bool:
+    with _torch.out_of_modes():
+        return checksum(tensor).equal(expected)
 
 
 class Kept:

@@ -8,16 +8,11 @@ from typing import Any
 import torch
 
 from offplan import _native, _torch
-from offplan._features.checkpoints.regions import SUFFIX, Region, costly_kernel
-from offplan._step.features import SAVE, Feature
+from offplan._features.checkpoints.regions import Region, costly_kernel
+from offplan._step.features import Feature
 from offplan._step.ticks import Ticker
 from offplan._torch import lineage, patches
 from offplan._torch.patches import Function, Patches
-
-
-def is_planned(ticker: Ticker) -> bool:
-    """Whether the plan in force has the ticks of regions."""
-    return any(label.endswith(SUFFIX) for label in ticker.engine.planned_labels(SAVE))
 
 
 def around_first_pass(region: Region, steps: Generator[None, None, None]) -> Generator[None, None, None]:

@@ -9,16 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from offplan import _native, _torch
-from offplan._features.checkpoints.reuse import Reuse
 from offplan._features.early.survey import EarlySurvey
 from offplan._features.host.survey import Survey
 from offplan._features.inference.recorder import CallRecorder
 from offplan._features.parallel import company
 from offplan._features.parallel.company import Company
 from offplan._memory.devices import Budget, say
+from offplan._session import kit
 from offplan._session.auto.planner import Planner
 from offplan._session.limited import LimitedSession
 from offplan._step.features import STEP, Feature
@@ -109,7 +107,7 @@ class Stage:
             return
         self.put_in_force(plan)
         if plan is not None:
-            self.set_features(self.session.features_of_plan(self.ticker))
+            self.set_features(kit.for_plan(self.session, self.ticker))
             self.ticker.device.set_budget(plan.budget)
         self.ticker.follow_engine()
 
@@ -125,7 +123,7 @@ class Stage:
     def adopt(self, take: Take) -> None:
         """The engine is at work on it."""
         self.current = take
-        self.set_features([Reuse(self.ticker), *filter(None, (take.calls, self.survey, self.early))])
+        self.set_features([*kit.for_recording(self.ticker), *filter(None, (take.calls, self.survey, self.early))])
         self.allow_room()
 
     def allow_room(self) -> None:
@@ -182,7 +180,7 @@ class Stage:
     def write_profile(self, take: Take, path: str, capacity: int) -> None:
         options = self.planner.options
         lines = self.lines if take.calls is None else take.calls.lines
-        description = self.ticker.models.table, lines, options.command, f"PyTorch {torch.__version__}"
+        description = kit.describe(self.ticker, lines, options.command)
         candidates = {} if self.survey is None else self.survey.candidates(), self.early.candidates()
         rank = None
         if self.company is not None:

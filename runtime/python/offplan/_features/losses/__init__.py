@@ -1,0 +1,1 @@
+"""Lowers the peak around the logits of a large vocabulary."""

@@ -1,0 +1,91 @@
+"""The peak around the logits of a large vocabulary."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import MIB, assert_on_plan
+from models import batch, train
+from torch import nn
+
+pytestmark = pytest.mark.any_device
+
+WORDS, TOKENS = 8192, 256
+WIDE_BYTES = 4 * WORDS * TOKENS
+
+
+class Talker(nn.Module):
+    def __init__(self, finish=lambda logits, tokens: F.cross_entropy(logits.float(), tokens.roll(1))):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(TOKENS, 8), nn.Linear(8, WORDS, bias=False)
+        self.finish = finish
+        self.bfloat16()
+
+    def forward(self, tokens):
+        return self.finish(self.head(self.embed(tokens)), tokens)
+
+
+def talk(see, *arguments):
+    train(see, Talker(*arguments), data=lambda step: batch(step, TOKENS), steps=5)
+
+
+def test_the_smallest_plan_holds_two_wide_tensors_instead_of_three(stages):
+    run = stages.compare(talk, timed_steps=1)
+    ((base, slack),) = stages.query("SELECT base_bytes, slack_bytes FROM profile")
+    ((least_other,),) = stages.query("SELECT min(unmanaged_bytes) FROM ticks")
+    assert run.stats["limit_bytes"] - base - slack - least_other < 2 * WIDE_BYTES + MIB
+    assert run.peak <= run.stats["limit_bytes"]
+    assert_on_plan(run)
+
+
+def test_logits_that_the_script_keeps(stages):
+    def script(see):
+        kept = []
+
+        def finish(logits, tokens):
+            loss = F.cross_entropy(logits.float(), tokens.roll(1))
+            see(kept, logits.argmax(-1))
+            kept[:] = [logits]
+            return loss
+
+        talk(see, finish)
+
+    assert_on_plan(stages.compare(script, timed_steps=1))
+
+
+def in_a_list(kept, scores):
+    scores.register_hook(kept.append)
+    return scores
+
+
+def as_a_view(kept, scores):
+    scores.register_hook(lambda gradient: kept.append(gradient[:4]))
+    return scores
+
+
+def as_an_export(kept, scores):
+    scores.register_hook(lambda gradient: kept.append(torch.from_dlpack(gradient)))
+    return scores
+
+
+def after_the_node(kept, scores):
+    scores.grad_fn.register_hook(lambda _, gradients: kept.append(gradients[0].clone()))
+    return scores
+
+
+def for_another_node(kept, scores):
+    other = torch.zeros_like(scores, requires_grad=True)
+    other.register_hook(lambda gradient: kept.append(gradient.clone()))
+    late = other * 2
+    late.grad_fn._set_sequence_nr(0)
+    return scores + late
+
+
+def test_a_gradient_that_anyone_else_can_reach_is_not_overwritten(stages):
+    def script(see):
+        kept, ways = [], [in_a_list, as_a_view, as_an_export, after_the_node, for_another_node]
+        talk(see, lambda logits, tokens: F.nll_loss(ways.pop()(kept, logits.float().log_softmax(-1)), tokens))
+        see(kept)
+
+    stages.record(talk, 1)
+    stages.generate("100%")
+    assert stages.run(script).seen == stages.execute(script).seen
