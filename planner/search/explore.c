@@ -6,8 +6,6 @@
 #include "planner/search/neighbour.h"
 
 #include <math.h>
-#include <stdio.h>  //DBG
-#include <stdlib.h> //DBG
 
 /* What the transfers of one choice are worth in a problem of `size` ticks and gaps, in schedules of the quick kind. */
 #define EFFORT(size) (110000 / (size) + 500000000 / ((size) * (size)))

@@ -17,6 +17,8 @@
 
 #define YIELDING_EFFORT 3
 #define LEVELS 12
+#define SPARING_OPENINGS 2
+#define SPARING_COST 0.02
 
 typedef struct opening {
     double booking_slowdown; /* 0: no booking */
@@ -165,6 +167,26 @@ void off_search_adopt(off_search *search, const off_search *other) {
             search->hints[ours[b] + move->gap - theirs[b]] = OFF_GO;
     }
     try_hints(search, other->best.tiers, 0, other->best_manner);
+}
+
+void off_search_spare(off_search *search, int64_t spare_bytes) {
+    off_search *s = search, before = *search;
+    if (!s->best.count || peak_of(s, &s->best) <= s->limit_bytes - spare_bytes)
+        return;
+    off_moves_copy(&s->leanest, &s->best, s->problem);
+    s->has_leanest = false;
+    s->best_score = s->best_step_s = INFINITY;
+    s->limit_bytes -= spare_bytes;
+    off_search_adopt(s, s);
+    for (int number = 0; number < SPARING_OPENINGS; number++)
+        off_search_open(s, number);
+    s->limit_bytes += spare_bytes;
+    if (s->best_step_s <= before.best_step_s * (1 + SPARING_COST))
+        return;
+    off_moves_copy(&s->best, &s->leanest, s->problem);
+    s->best_score = before.best_score;
+    s->best_step_s = before.best_step_s;
+    s->best_burden_s = before.best_burden_s;
 }
 
 void off_search_vary(off_search *search, uint64_t *random) {

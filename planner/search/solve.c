@@ -1,8 +1,6 @@
 #include "planner/search/solve.h"
 
 #include "planner/search/explore.h"
-#include <stdio.h>  //DBG
-#include <stdlib.h> //DBG
 
 static off_timing play_in_full(off_solver *s, const off_script *script) {
     int laps = s->problem->tick_count + s->problem->gap_count < 100000 ? 12 : 4;
@@ -72,7 +70,12 @@ offrt_status off_solve(off_solver *solver, off_goal goal, offrt_error *err) {
     bool guided = has_choice_of_recipes(s);
     if (guided)
         OFF_TRY(relax(s, err));
-    return off_explore(&s->best, guided ? s->shares : NULL, s->listener, err);
+    OFF_TRY(off_explore(&s->best, guided ? s->shares : NULL, s->listener, err));
+    /* A GPU's heap that is kept full has no large holes, and maps scattered chunks anew for each large block. */
+    const off_step *step = &s->problem->profile->step;
+    if (step->device == OFF_DEVICE_CUDA)
+        off_search_spare(&s->best->search, step->slack_bytes);
+    return OFFRT_OK;
 }
 
 offrt_status off_solver_bound(off_solver *solver, off_plan *figures, offrt_error *err) {

@@ -53,16 +53,18 @@ void off_guard_note_lack(offrt *rt, int64_t lack_bytes) {
     off_shortfall *shortfall = &rt->schedule.shortfall;
     const off_step *step = &rt->plan.step;
     if (!off_guard_shortfall_bytes(rt, OFF_NO_TICK)) {
-        /* A new plan's first step finds the memory as a recording has left it, which says nothing of later steps. */
-        bool is_first = rt->progress.untimed && rt->mode == &off_training && rt->stats.steps && !shortfall->size_bytes;
+        /* A new plan's first step finds the memory as a recording or a fallback has left it, which says nothing of
+         * later steps. */
+        bool is_new = (rt->progress.untimed && rt->stats.steps) || (rt->other && rt->stats.steps == 1);
+        bool is_first = is_new && rt->mode == &off_training && !shortfall->size_bytes;
         int64_t patience_steps = is_first ? 0 : off_max(2 * shortfall->patience_steps, FIRST_PATIENCE_STEPS);
-        *shortfall = (off_shortfall){0, INT64_MAX, rt->stats.steps + patience_steps, patience_steps, false};
+        *shortfall = (off_shortfall){0, INT64_MAX, rt->stats.steps + patience_steps, patience_steps};
     }
     int32_t interval = off_planned_interval(rt);
     int64_t unmanaged_bytes = interval == OFF_NO_TICK ? 0 : step->ticks[interval].unmanaged_bytes;
     shortfall->least_unmanaged_bytes = off_min(shortfall->least_unmanaged_bytes, unmanaged_bytes / 2);
     shortfall->size_bytes = off_max(shortfall->size_bytes, lack_bytes + step->slack_bytes / 8) + lack_bytes / 2;
-    shortfall->has_shed = true;
+    rt->schedule.behind = true;
     rt->stats.lack_count++;
 }
 

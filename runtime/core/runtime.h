@@ -106,7 +106,6 @@ typedef struct off_place {
 typedef struct off_shortfall {
     int64_t size_bytes, least_unmanaged_bytes;
     int64_t until_step, patience_steps; /* the patience doubles each time, so a recurring lack soon stays covered */
-    bool has_shed;                      /* what the plan has on the device is yet to come back */
 } off_shortfall;
 
 /* The plan, indexed for running, and the place in it. */
@@ -114,7 +113,7 @@ typedef struct off_schedule {
     off_names names[OFF_BUFFER_KINDS];
     OFF_ARRAY(int32_t) slots_by_name[OFF_BUFFER_KINDS];
     offrt_buffer **holders; /* by slot */
-    bool *away;             /* by slot: scratch space for rejoining */
+    bool *away;             /* by slot: where the plan has it; in inference, only scratch space */
     bool *restless;         /* by slot: the profile saw it written outside an update */
     int32_t *activation_at; /* by tick: the slot of the activation born there */
     off_use_start *uses;    /* by tick, through first_use */
@@ -130,7 +129,7 @@ typedef struct off_schedule {
     bool following;    /* the run is on the plan */
     bool wary;         /* it needs more memory than the plan expects */
     bool disturbed;    /* buffers have moved between ticks, and are put back when a pass or a step ends */
-    bool behind;       /* buffers have been shed that the plan has on the device; inference fetches them ahead */
+    bool behind;       /* buffers that the plan has on the device are away, and are fetched a little ahead */
     int32_t next;      /* the tick that is expected next */
     int32_t iteration; /* of the repeated ticks */
     double scale;      /* how much larger than recorded this pass is; at least 1 */
@@ -394,7 +393,8 @@ void off_lend(offrt_buffer *const *buffers, size_t count, bool lent);
 int64_t off_guard_shortfall_bytes(const offrt *rt, int32_t tick);
 /* Whether the guard has work at a planned tick. */
 static inline bool off_guard_is_on(const offrt *rt, int32_t tick) {
-    return rt->schedule.wary || (rt->schedule.shortfall.size_bytes && off_guard_shortfall_bytes(rt, tick));
+    return rt->schedule.wary || (rt->schedule.behind && rt->mode == &off_training) ||
+           (rt->schedule.shortfall.size_bytes && off_guard_shortfall_bytes(rt, tick));
 }
 /* An allocation has found no room. */
 void off_guard_note_lack(offrt *rt, int64_t lack_bytes);

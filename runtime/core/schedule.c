@@ -68,9 +68,8 @@ double off_input_scale(const offrt *rt, int64_t recorded_bytes) {
 
 unsigned off_schedule_wants(const offrt *rt) {
     const off_schedule *schedule = &rt->schedule;
-    if (schedule->following && off_guard_is_on(rt, schedule->next))
-        return (schedule->wants[schedule->next] & ~OFF_WANTS_RESULT) | OFF_WANTS_EVERY_TICK;
     if (schedule->following)
-        return schedule->wants[schedule->next];
+        return (schedule->wants[schedule->next] & ~(schedule->scale > 1 ? OFF_WANTS_RESULT : 0)) |
+               (off_guard_is_on(rt, schedule->next) ? OFF_WANTS_EVERY_TICK : 0);
     return OFF_WANTS_EVERY_TICK | (schedule->has_operations ? OFF_WANTS_OPERATIONS : 0);
 }

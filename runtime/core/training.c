@@ -11,7 +11,7 @@
 
 /* As inputs grow, tensors pass the size from which they are buffers. The plan has them among the unmanaged bytes. */
 #define TOLERATED_BYTES (256 * OFF_KIB)
-#define CALM_TICKS 128 /* a block or two */
+#define NEAR_TICKS 64 /* about a block. What came back much sooner would only be shed again. */
 
 static offrt_status leave_plan(offrt *rt, offrt_tick_kind kind, const char *label, offrt_error *err) {
     const off_tick *expected = &rt->plan.step.ticks[rt->schedule.next];
@@ -60,9 +60,38 @@ static int64_t headroom_bytes(const offrt *rt, int32_t t) {
 static offrt_status prefetch(offrt *rt, offrt_buffer *buffer, int32_t tick, offrt_error *err) {
     if (buffer->residency != OFF_AWAY)
         return OFFRT_OK;
-    if (off_guard_is_on(rt, tick) && off_guard_excess_bytes(rt, buffer->size_bytes + headroom_bytes(rt, tick)) > 0)
-        return OFFRT_OK;
-    return off_prefetch(rt, buffer, err);
+    if (!off_guard_is_on(rt, tick) || off_guard_excess_bytes(rt, buffer->size_bytes + headroom_bytes(rt, tick)) <= 0)
+        OFF_TRY(off_prefetch(rt, buffer, err));
+    rt->schedule.behind |= buffer->residency == OFF_AWAY;
+    return OFFRT_OK;
+}
+
+/* Fetches what has been shed or has found no room, and the plan has on the device, shortly before it is needed. */
+static offrt_status catch_up(offrt *rt, int32_t tick, offrt_error *err) {
+    const off_schedule *schedule = &rt->schedule;
+    int32_t end = schedule->first_use[off_min(tick + NEAR_TICKS, rt->plan.step.tick_count)];
+    for (int32_t u = schedule->first_use[tick + 1]; u < end; u++) {
+        offrt_buffer *buffer = schedule->holders[schedule->uses[u].slot];
+        if (!buffer || buffer->residency != OFF_AWAY || schedule->away[buffer->slot])
+            continue;
+        OFF_TRY(prefetch(rt, buffer, tick, err));
+        if (buffer->residency == OFF_AWAY)
+            break;
+    }
+    return OFFRT_OK;
+}
+
+/* On the plan, whatever is needed last. */
+static int64_t rank(const offrt *rt, const offrt_buffer *buffer, int32_t horizon) {
+    const off_step *step = &rt->plan.step;
+    if (!rt->schedule.following || buffer->slot == OFF_NO_SLOT || !step->buffers[buffer->slot].use_count)
+        return OFF_MAX_TICKS + OFF_BUFFER_KINDS + off_rank_by_kind(rt, buffer, horizon);
+    const off_buffer *planned = &step->buffers[buffer->slot];
+    int32_t u = 0;
+    while (u < planned->use_count && planned->uses[u].last < rt->schedule.next)
+        u++;
+    return u < planned->use_count ? planned->uses[u].first - rt->schedule.next
+                                  : planned->uses->first + step->tick_count - rt->schedule.next;
 }
 
 /* Follows off_compute_away. */
@@ -131,6 +160,7 @@ static void bind_activation(offrt *rt, offrt_buffer *buffer, int32_t t) {
 
 static offrt_status run_action(offrt *rt, const off_action *action, int32_t t, offrt_error *err) {
     offrt_buffer *buffer = rt->schedule.holders[action->buffer];
+    rt->schedule.away[action->buffer] = action->kind == OFF_RELEASE || action->kind == OFF_DROP;
     if (!buffer)
         return OFFRT_OK;
     switch (action->kind) {
@@ -176,10 +206,8 @@ static offrt_status serve_planned_uses(offrt *rt, int32_t t, int64_t wanted_byte
         buffer->used_until = rt->clock + use->extra_ticks;
         wanted_bytes += buffer->block ? 0 : buffer->size_bytes;
     }
-    if (off_guard_is_on(rt, t)) {
+    if (off_guard_is_on(rt, t))
         OFF_TRY(off_guard_shed(rt, wanted_bytes + headroom_bytes(rt, t), err));
-        schedule->shortfall.has_shed |= off_guard_shortfall_bytes(rt, t) > 0;
-    }
     for (const off_use_start *use = first; use < end; use++) {
         offrt_buffer *buffer = schedule->holders[use->slot];
         if (buffer)
@@ -188,14 +216,6 @@ static offrt_status serve_planned_uses(offrt *rt, int32_t t, int64_t wanted_byte
             OFF_TRY(off_expect_write(rt, buffer, err));
     }
     return OFFRT_OK;
-}
-
-/* What came back just before another such interval would only be shed again. */
-static bool is_past_shortfall(const offrt *rt, int32_t t) {
-    for (int32_t ahead = 0; ahead < CALM_TICKS && t + ahead < rt->plan.step.tick_count; ahead++)
-        if (off_guard_shortfall_bytes(rt, t + ahead))
-            return false;
-    return true;
 }
 
 static void advance(offrt *rt, int32_t t) {
@@ -217,8 +237,10 @@ static offrt_status follow(offrt *rt, int32_t t, offrt_buffer *const *uses, size
     bool rejoining = !schedule->following;
     bool tidies = rejoining || kind == OFFRT_TICK_STEP || (kind == OFFRT_TICK_FORWARD && schedule->disturbed);
     schedule->disturbed &= !tidies;
-    if (schedule->activation_at[t] != OFF_NO_SLOT)
+    if (schedule->activation_at[t] != OFF_NO_SLOT) {
         schedule->unseen_bytes[schedule->activation_at[t]] = 0;
+        schedule->away[schedule->activation_at[t]] = false;
+    }
     if (rt->fresh && kind == OFFRT_TICK_SAVE)
         bind_activation(rt, rt->fresh, t);
     schedule->wary |= rejoining;
@@ -234,16 +256,14 @@ static offrt_status follow(offrt *rt, int32_t t, offrt_buffer *const *uses, size
     }
     if (tidies || kind == OFFRT_TICK_FORWARD)
         schedule->wary = schedule->scale > 1 || !plan_fits(rt, t) || (tidies && off_strays_lack_homes(rt));
+    schedule->behind &= !tidies;
     if (tidies)
         OFF_TRY(bring_strays_back(rt, t, err));
-    if (schedule->shortfall.has_shed && is_past_shortfall(rt, t)) {
-        schedule->shortfall.has_shed = false;
-        off_compute_away(rt, t);
-        OFF_TRY(bring_strays_back(rt, t, err));
-    }
     int64_t unplanned_bytes = off_absent_bytes(uses, use_count);
     schedule->wary |= unplanned_bytes > 0; /* The ticks are as recorded, but they use more. */
     OFF_TRY(serve_planned_uses(rt, t, unplanned_bytes, err));
+    if (schedule->behind)
+        OFF_TRY(catch_up(rt, t, err));
     schedule->following = true;
     advance(rt, t);
     return OFFRT_OK;
@@ -360,7 +380,7 @@ static int32_t interval(const offrt *rt) {
 const off_mode off_training = {.tick = run_tick,
                                .missing_bytes = off_guard_excess_bytes,
                                .room_bytes = off_guard_room_bytes,
-                               .rank = off_rank_by_kind,
+                               .rank = rank,
                                .note_name = note_name,
                                .approach = approach,
                                .pass_quietly = pass_quietly,

@@ -72,6 +72,11 @@ static int32_t whole_chunks(const off_pages *pages, int32_t first, int32_t end) 
     return (int32_t)off_max(0, end / pages->chunk_pages - (first + pages->chunk_pages - 1) / pages->chunk_pages);
 }
 
+/* A block of whole chunks that lies across their borders would give back one fewer than it has. */
+static int32_t aligned_start(const off_pages *pages, int32_t first, int32_t count) {
+    return count % pages->chunk_pages ? first : (int32_t)off_round_up(first, pages->chunk_pages);
+}
+
 typedef struct choice {
     int32_t first, hole_length, broken_chunks;
 } choice;
@@ -79,8 +84,13 @@ typedef struct choice {
 static void consider_hole(const off_pages *pages, int32_t first, int32_t after, int32_t count, choice *best) {
     int32_t above = whole_chunks(pages, first + count, after), below = whole_chunks(pages, first, after - count);
     int32_t broken = whole_chunks(pages, first, after) - (int32_t)off_max(above, below);
+    int32_t start = above >= below ? first : after - count, aligned = aligned_start(pages, first, count);
+    if (aligned + count <= after && count % pages->chunk_pages == 0) {
+        start = aligned;
+        broken = count / pages->chunk_pages;
+    }
     if (broken < best->broken_chunks || (broken == best->broken_chunks && after - first < best->hole_length))
-        *best = (choice){above >= below ? first : after - count, after - first, broken};
+        *best = (choice){start, after - first, broken};
 }
 
 int32_t off_pages_find_hole(const off_pages *pages, int32_t count) {
@@ -108,7 +118,7 @@ int32_t off_pages_find_growth(const off_pages *pages, int32_t count, int32_t new
         if (absent <= new_chunks && chunk * size + (at->present ? at->free_head : size) - first >= count)
             return first;
         if (at->present && at->free_head < size) {
-            first = (chunk + 1) * size - at->free_tail;
+            first = aligned_start(pages, (chunk + 1) * size - at->free_tail, count);
             absent = 0;
         } else if (chunk >= pages->chunk_end && absent > new_chunks) {
             break;

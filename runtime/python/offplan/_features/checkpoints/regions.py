@@ -26,6 +26,8 @@ SUFFIX = ".<result>"
 # A product of matrices this thin, as in LoRA, takes no longer than reading its result.
 THIN = 32
 
+Run = Callable[[], tuple[Any, ...]]
+
 
 @dataclass
 class FirstCall:
@@ -71,7 +73,7 @@ class Region(_native.Lineage):
 
     def __init__(self, ticker: Ticker) -> None:
         self.ticker, self.where = ticker, ticker.device.where
-        self.calls: dict[int, list[FirstCall]] = {}
+        self.calls: dict[int, list[FirstCall | None]] = {}
         self.is_repeating = False
         self.outer_conditions = self.conditions()
 
@@ -129,32 +131,32 @@ class Region(_native.Lineage):
         uses = [*ticker.owned, *ticker.buffers.find_all(operands), *([kept.buffer] if kept and kept.buffer else ())]
         ticker.tick(kind, (ticker.stack[-1] if ticker.stack else "") + SUFFIX, uses)
 
-    def first_call(
-        self, number: int, args: Sequence[Any], draws: bool, run: Callable[[], tuple[Any, ...]]
-    ) -> tuple[Any, ...]:
-        ticker, values, call = self.ticker, run(), FirstCall(self.conditions())
+    def first_call(self, number: int, args: Sequence[Any], draws: bool, run: Run) -> tuple[Any, ...]:
+        ticker, values = self.ticker, run()
+        wants, is_recording = ticker.engine.wants(), ticker.engine.is_recording()
+        call = FirstCall(self.conditions()) if is_recording or wants & _native.WANTS_RESULT else None
         self.calls.setdefault(number, []).append(call)
-        wants = ticker.engine.wants()
-        if draws:
-            call.random_state = _torch.generator(self.where).get_state()
-        if not ticker.engine.is_recording():
-            if wants & _native.WANTS_RESULT:
-                with _torch.out_of_modes():
-                    call.kept = Kept(values, ticker)
-            self.tick(SAVE, args)
+        if call is not None and is_recording:
+            self.record(call, args, values, bool(wants & _native.WANTS_PROOF))
             return values
-        parts, size = parts_of(values, self.where)
-        if len(parts) > 1:  # The profile must have room for their copy.
-            ticker.device.allocate(size)
+        if call is not None:
+            call.random_state = _torch.generator(self.where).get_state() if draws else None
+            with _torch.out_of_modes():
+                call.kept = Kept(values, ticker)
         self.tick(SAVE, args)
-        if size >= _native.MIN_BYTES:
-            call.recorded = ticker.engine.note_result(size)
-            call.checksum = checksum(values[0]) if wants & _native.WANTS_PROOF else None
         return values
 
-    def repeat_call(
-        self, number: int, args: Sequence[Any], draws: bool, run: Callable[[], tuple[Any, ...]]
-    ) -> tuple[Any, ...]:
+    def record(self, call: FirstCall, args: Sequence[Any], values: tuple[Any, ...], proves: bool) -> None:
+        """A recording keeps no result. It finds out whether the repeat gives the same bits."""
+        parts, size = parts_of(values, self.where)
+        if len(parts) > 1:  # The profile must have room for their copy.
+            self.ticker.device.allocate(size)
+        self.tick(SAVE, args)
+        if size >= _native.MIN_BYTES:
+            call.recorded = self.ticker.engine.note_result(size)
+            call.checksum = checksum(values[0]) if proves else None
+
+    def repeat_call(self, number: int, args: Sequence[Any], draws: bool, run: Run) -> tuple[Any, ...]:
         """The ticks on either side give the call an interval of its own."""
         alike = self.calls.get(number)
         call = alike.pop(0) if alike else None
@@ -164,9 +166,8 @@ class Region(_native.Lineage):
         values = run() if call.kept is None else self.hand_back(call.kept, call.random_state)
         call.kept = None
         if call.recorded >= 0:
-            self.ticker.engine.note_repeat(
-                call.recorded, call.checksum is None or has_checksum(values[0], call.checksum)
-            )
+            is_same = call.checksum is None or has_checksum(values[0], call.checksum)
+            self.ticker.engine.note_repeat(call.recorded, is_same)
         self.tick(UNPACK, args)
         return values
 

@@ -35,7 +35,7 @@ class EarlyUpdates(Feature):
         self.due = self.done = 0  # In this step.
         self.falls_back = False
         self.rest = self.next_rest = 0
-        self.neutral_factor: object = None
+        self.neutral_factor: tuple[int, object] = -1, None  # The call that had it, and what it was.
 
     # ---- In backward ----
 
@@ -89,8 +89,9 @@ class EarlyUpdates(Feature):
         gradients = {id(t): b for t in tensors if (b := buffers.find(t)) and buffers.parameter_of(b) in self.drafts}
         if not gradients:
             return None
-        factor = describe_factor(args[1], self.ticker)
-        if (factor is None or factor != self.neutral_factor) and not is_one(args[1]):
+        factor = self.operations.calls, describe_factor(args[1], self.ticker)
+        is_known = any(new is not None and new == old for new, old in zip(factor, self.neutral_factor, strict=True))
+        if not is_known and not is_one(args[1]):
             self.discard(self.drafts)
             self.fall_back(True)
             return None
