@@ -61,16 +61,6 @@ static void open_transfers(explorer *e, off_attempt *a) {
         off_search_open(&a->search, opening);
         note_trial(e, a);
     }
-    if (getenv("DBG2")) {
-        int n = 0;
-        double by = 0;
-        for (int b = 0; b < e->problem->profile->step.buffer_count; b++) {
-            n += a->chosen[b];
-            by += a->chosen[b] * e->problem->profile->step.buffers[b].size_bytes;
-        }
-        fprintf(stderr, "chosen %d %.1f GiB: %.3f + %.3f compute %.3f effort %d\n", n, by / (1 << 30),
-                a->search.best_step_s, a->search.best_burden_s, off_compute_s(&a->variant.problem), (int)e->effort);
-    } // DBG
 }
 
 /* The result depends only on the choice, so a policy that demands the same choice gets the same plan. */

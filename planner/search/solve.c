@@ -102,10 +102,6 @@ void off_solver_predict(off_solver *solver, off_plan *figures) {
     off_moves_script(&search->best, search->problem, &scheduler->script, scheduler->order);
     off_variant_flatten(&s->best->variant, &scheduler->script, &s->script, s->order);
     off_timing timing = play_in_full(s, &s->script);
-    if (getenv("DBG"))
-        fprintf(stderr, "host %.3f plain %.3f ticks %d actions %d\n", timing.host_s,
-                play_in_full(s, &(off_script){0}).host_s, problem->tick_count,
-                s->script.first_action[problem->tick_count]); // DBG
     figures->plain_step_s = s->plain_step_s;
     figures->predicted_step_s = timing.step_s;
     figures->predicted_stall_s = timing.stall_s;
