@@ -1,6 +1,7 @@
 #include "planner/model/problem.h"
 
 #include "planner/model/grains.h"
+#include "planner/model/host_cost.h"
 
 #include <string.h>
 
@@ -279,7 +280,9 @@ static void take_out_repeated_calls(off_problem *problem) {
             problem->profile = own;
             problem->has_results = true;
         }
-        own->intervals[buffer->born + buffer->recipe.due_ticks].compute_s = 0;
+        off_interval *interval = &own->intervals[buffer->born + buffer->recipe.due_ticks];
+        interval->compute_s = 0;
+        interval->host_s += off_host_cost_s(step, OFF_RESULT_HOST_S);
     }
 }
 

@@ -168,7 +168,7 @@ static void recompute(off_simulator *s, int32_t action, double arrival_s) {
     const off_step *step = &s->problem->profile->step;
     const off_recipe *recipe = &step->buffers[s->script->actions[action].buffer].recipe;
     double began_s = s->device_s;
-    compute(s, &(off_interval){.compute_s = recipe->compute_s, .host_s = off_recipe_host_s(step, recipe)});
+    compute(s, &(off_interval){.compute_s = recipe->compute_s, .host_s = recipe->host_s});
     s->timeline.copy_s[action] = s->device_s - began_s;
     s->timeline.landed_s[action] = s->device_s - arrival_s;
 }
@@ -191,8 +191,10 @@ static void run_ticks(off_simulator *s, int32_t first, int32_t end) {
         tell(s, t, -1, arrival_s, arrival_s);
         for (int32_t a = first_action(script, t); a < first_action(script, t + 1); a++) {
             off_action action = script->actions[a];
-            if (action.kind != OFF_DROP && action.kind != OFF_RECOMPUTE)
-                spend_host(s, s->action_host_s);
+            const off_step *step = &s->problem->profile->step;
+            if (action.kind != OFF_RECOMPUTE)
+                spend_host(s, action.kind == OFF_DROP ? off_noting_host_s(step, &step->buffers[action.buffer].recipe)
+                                                      : s->action_host_s);
             double began_s = s->device_s;
             if (action.kind == OFF_STORE || action.kind == OFF_FETCH)
                 start_copy(s, a, action.kind == OFF_STORE ? OFF_OUT : OFF_IN, arrival_s);

@@ -26,7 +26,8 @@ static int32_t sort_of(const off_buffer *buffer) {
 static bool may_repay_host(const off_profile *profile, const off_buffer *buffer) {
     const off_link *link = &profile->links[OFF_TIER_HOST];
     return profile->step.device == OFF_DEVICE_CPU || link->bytes_per_s[OFF_IN] == 0 ||
-           off_recipe_host_s(&profile->step, &buffer->recipe) < off_copy_s(link, OFF_IN, buffer->size_bytes);
+           buffer->recipe.host_s + off_noting_host_s(&profile->step, &buffer->recipe) <
+               off_copy_s(link, OFF_IN, buffer->size_bytes);
 }
 
 /* What one rounding gains or loses is carried over to the next of its sort, so that the sum over any stretch of layers

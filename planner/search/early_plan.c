@@ -42,8 +42,6 @@ static offrt_status try_share(choice *c, double share, offrt_error *err) {
     off_pool_free(&pool);
     if (status)
         return status == OFFRT_OVER_LIMIT ? OFFRT_OK : off_fail(err, status, "%s", fault.message);
-    fprintf(stderr, "share %.2f: %.3f + %.3f bound %.3f\n", share, plan.predicted_step_s, plan.burden_s,
-            plan.lower_bound_s);
     c->lower_bound_s = fmin(c->lower_bound_s, plan.lower_bound_s);
     if (cost_of(&plan) < cost_of(&c->best)) {
         off_plan loser = c->best;

@@ -61,8 +61,7 @@ static void lay_ticks(builder *b) {
         off_tick *tick = &v->profile.step.ticks[own];
         tick->unmanaged_bytes = off_max(0, tick->unmanaged_bytes - tick->growth_bytes) + recipe->scratch_bytes;
         tick->growth_bytes = 0; /* The tick's temporaries are mapped once, in its own interval. */
-        v->profile.intervals[own] =
-            (off_interval){.compute_s = recipe->compute_s, .host_s = off_recipe_host_s(b->step, recipe)};
+        v->profile.intervals[own] = (off_interval){.compute_s = recipe->compute_s, .host_s = recipe->host_s};
         v->recomputed[own] = id;
         b->run_at[id] = own;
     }
@@ -222,6 +221,9 @@ static offrt_status build(builder *b, off_pool *scratch, offrt_error *err) {
         !OFF_TAKE(&v->pool, plain, b->first_use[b->step->buffer_count]))
         return off_no_memory(err);
     lay_buffers(b, plain);
+    for (const off_ranked *next = b->order; next < b->order + b->count; next++)
+        v->profile.intervals[v->dropped_at[next->item]].host_s +=
+            off_noting_host_s(b->step, &b->step->buffers[next->item].recipe);
     repeat = (off_repeat){v->first_tick[repeat.first], v->first_tick[repeat.end], repeat.count};
     OFF_TRY(off_problem_init(&v->problem, &v->profile, repeat, v->original->capacity_bytes[OFF_TIER_HOST], err));
     if (!OFF_TAKE(&v->pool, v->origins, v->problem.gap_count))
