@@ -125,6 +125,11 @@ static const char *fault_in_early_update(const off_step *step, const off_buffer 
 }
 
 static const char *fault_in_update(const off_step *step, const off_buffer *buffer) {
+    if (buffer->host_early_tick &&
+        !(buffer->updated_on_host && buffer->kind == OFFRT_GRADIENT && buffer->host_early_tick < buffer->host_tick &&
+          step->ticks[buffer->host_early_tick].kind == OFFRT_TICK_GRADIENT))
+        return "is read early by the host, which is only for a gradient of its own, from a gradient tick before its "
+               "update";
     if (buffer->early_tick)
         return fault_in_early_update(step, buffer);
     if (!buffer->updated_on_host)

@@ -95,6 +95,11 @@ typedef struct off_buffer {
      * writes the parameter's. */
     bool updated_on_host;
     int32_t host_tick;
+    /* For such a gradient: the gradient tick that completes it, or 0. The host then works on it as soon as it has been
+     * stored, for this long, and writes the new weights to a second home, which counts as the gradient's. `host_tick`
+     * only commits the result. A plan's file does not have the time. */
+    int32_t host_early_tick;
+    double host_early_s;
     /* Only in plans, for a parameter and its state: the gradient tick at which its update runs, ahead of the script's
      * call, or 0. A write starts there. The old values stay in a second home until that call, so its home must be up to
      * date at that tick. */
@@ -107,7 +112,8 @@ typedef struct off_buffer {
 
 /* What its home takes of a tier. */
 static inline int64_t off_home_bytes(const off_buffer *buffer) {
-    return (buffer->size_bytes + OFF_HOME_ALIGN - 1) / OFF_HOME_ALIGN * OFF_HOME_ALIGN * (buffer->early_tick ? 2 : 1);
+    return (buffer->size_bytes + OFF_HOME_ALIGN - 1) / OFF_HOME_ALIGN * OFF_HOME_ALIGN *
+           (buffer->early_tick || buffer->host_early_tick ? 2 : 1);
 }
 
 static inline bool off_has_recipe(const off_buffer *buffer) {

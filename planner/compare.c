@@ -44,7 +44,8 @@ static const char *difference(const off_buffer *planned, const off_buffer *seen)
         return "is larger";
     if (planned->born != seen->born || planned->span != seen->span)
         return "has another life";
-    if (planned->early_tick != seen->early_tick || planned->updated_on_host != seen->updated_on_host ||
+    if (planned->early_tick != seen->early_tick || planned->host_early_tick != seen->host_early_tick ||
+        planned->updated_on_host != seen->updated_on_host ||
         (seen->updated_on_host && planned->host_tick != seen->host_tick))
         return "is updated elsewhere";
     bool same = planned->use_count == seen->use_count;

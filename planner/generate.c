@@ -135,6 +135,7 @@ typedef struct request {
     off_cast *casts;
     bool casts_grew;
     bool host_update;
+    double early_share; /* what the policy has asked for */
     const off_profile *recorded;
     off_goal goal;       /* of the latest profile */
     off_verdict verdict; /* the lowest of those profiles that stand as alternatives */
@@ -165,6 +166,7 @@ static offrt_status run_policy(request *r, off_problem *problem, off_solver *sol
     if (r->wanted.form == AS_SHARE)
         r->wanted = (limits){IN_BYTES, r->goal.limit_bytes, r->wanted.host_bytes};
     offrt_status status = off_policy_run(r->policy, problem, solver, r->goal, err);
+    r->early_share = off_policy_early_share(r->policy);
     if (*solver->verdict.why && (!*r->verdict.why || solver->verdict.least_bytes < r->verdict.least_bytes))
         r->verdict = solver->verdict;
     r->unsteady |= !off_policy_is_built_in(r->policy);
@@ -209,7 +211,7 @@ static offrt_status plan_training(void *context, const off_profile *profile, int
     OFF_TRY(plan_profile(context, profile, host_bytes, out, err));
     request again = *(request *)context;
     again.wanted = (limits){IN_BYTES, out->limit_bytes, host_bytes};
-    offrt_status status = off_early_plan(profile, plan_profile, &again, off_policy_early_share(again.policy), out, err);
+    offrt_status status = off_early_plan(profile, plan_profile, &again, again.early_share, out, err);
     if (status)
         off_plan_free(out);
     return status;
@@ -300,7 +302,8 @@ static offrt_status plan_request(request *r, const off_profile *profile, off_pla
         return plan_inference(r, profile, host_bytes, out, err);
     if (!r->host_update || on_cpu)
         return plan_training(r, profile, host_bytes, out, err);
-    off_host_request shares = {plan_training, r, host_bytes, r->master, r->wanted.form == AT_LEAST, r->listener};
+    off_host_request shares = {plan_training,  r, host_bytes, r->master, r->wanted.form == AT_LEAST, r->listener,
+                               &r->early_share};
     return off_host_plan(profile, shares, out, err);
 }
 

@@ -68,7 +68,7 @@ static void sum_traffic(const off_plan *plan, traffic sums[ALL + 1]) {
 static int64_t early_bytes(const off_plan *plan) {
     int64_t bytes = 0;
     for (const off_buffer *b = plan->step.buffers; b < plan->step.buffers + plan->step.buffer_count; b++)
-        bytes += b->early_tick && b->kind == OFFRT_PARAMETER ? b->size_bytes : 0;
+        bytes += (b->early_tick && b->kind == OFFRT_PARAMETER) || b->host_early_tick ? b->size_bytes : 0;
     return bytes;
 }
 

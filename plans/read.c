@@ -125,6 +125,8 @@ static offrt_status read_buffer(reader *r, off_extent item, int32_t index, void 
     buffer->updated_on_host = off_outline_find(&object, "host_tick") != NULL;
     if (buffer->updated_on_host)
         OFF_TRY(off_take_index(r->s, &object, "host_tick", 0, tick_count - 1, &buffer->host_tick));
+    if (off_outline_find(&object, "host_early_tick"))
+        OFF_TRY(off_take_index(r->s, &object, "host_early_tick", 1, tick_count - 1, &buffer->host_early_tick));
     if (off_outline_find(&object, "early_tick"))
         OFF_TRY(off_take_index(r->s, &object, "early_tick", 1, tick_count - 1, &buffer->early_tick));
     if (off_outline_find(&object, "tier"))

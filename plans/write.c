@@ -75,6 +75,7 @@ static json_t *buffer_line(const off_plan *plan, int32_t b) {
             with_key(line, "cast", json_pack("{si ss}", "of", buffer->cast_of, "dtype", off_cast_names[buffer->cast]));
     if (buffer->updated_on_host)
         line = with_key(line, "host_tick", json_integer(buffer->host_tick));
+    line = with_nonzero(line, "host_early_tick", buffer->host_early_tick);
     line = with_nonzero(line, "early_tick", buffer->early_tick);
     if (plan->tiers[b] != OFF_NO_TIER)
         line = with_key(line, "tier", json_string(off_tier_names[plan->tiers[b]]));

@@ -26,10 +26,10 @@ static inline double off_host_cost_s(const off_step *step, double seconds) {
 }
 
 /* What the search adds to a step's time. The host's work is a cost even while the GPU hides it: that takes a core from
- * the script's loaders, and a busier machine or a faster card shows it. Some is free: half as much again as the script
+ * the script's loaders, and a busier machine or a faster card shows it. Some is free: a quarter more than the script
  * has itself and a tenth of a second, or an eighth of the step. */
 static inline double off_host_burden_s(double step_s, double host_s, double plain_host_s) {
-    return 2 * fmax(host_s - fmax(step_s / 8, 1.5 * plain_host_s + 0.1), 0);
+    return 2 * fmax(host_s - fmax(step_s / 8, 1.25 * plain_host_s + 0.1), 0);
 }
 
 /* In the forward pass, for noting a recipe's calls and dropping its activation. The script's own repeats need neither.

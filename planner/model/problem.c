@@ -14,6 +14,9 @@ bool off_tier_takes(const off_profile *profile, off_tier tier, offrt_buffer_kind
     return tier == OFF_TIER_HOST || kind == OFFRT_ACTIVATION || kind == OFFRT_STATE;
 }
 
+/* An early update on the host costs its main thread as much as one of so many tensors on the device. */
+#define HOST_EARLY_TENSORS 4
+
 static off_gap *add_gap(off_problem *problem, int32_t buffer, int32_t first, int32_t length) {
     off_gap *gap = &problem->gaps[problem->gap_count++];
     *gap = (off_gap){.buffer = buffer,
@@ -238,6 +241,7 @@ static void add_buffer(off_problem *problem, int32_t b) {
     problem->first_gap[b + 1] = problem->gap_count;
     problem->recipe_gaps[b] = find_recipe_gap(problem, b);
     problem->early_counts[buffer->early_tick] += buffer->early_tick > 0;
+    problem->early_counts[buffer->host_early_tick] += buffer->host_early_tick ? HOST_EARLY_TENSORS : 0;
     bool needs_mapping = buffer->early_tick && problem->profile->step.device == OFF_DEVICE_CUDA;
     problem->tier_rules[b] = needs_mapping ? OFF_TIER_HOST : OFF_NO_TIER;
     if (buffer->updated_on_host)

@@ -11,6 +11,7 @@ typedef struct copy {
     double issued_s, started_s;
     double left_s;     /* with the link to itself */
     double steal_rate; /* compute lost for each of those seconds */
+    double worker_s;   /* for an early update on the host, which starts once it has landed */
 } copy;
 
 typedef struct lane {
@@ -27,8 +28,8 @@ struct off_simulator {
     lane lanes[OFF_TIERS][OFF_DIRECTIONS];
     int32_t ring_size;
     bool *in_flight;  /* for each buffer */
-    double *landed_s; /* for each buffer, when its latest copy ended */
-    double device_s, host_s, lap_start_s;
+    double *landed_s; /* for each buffer, when its latest copy ended, and any early update that followed */
+    double device_s, host_s, worker_s, lap_start_s;
     double stall_s, busy_s; /* in this lap; the second is the host's */
     double stolen_s;        /* what copies have taken from compute and it has yet to make up */
     off_timeline timeline;
@@ -75,6 +76,8 @@ static void land(off_simulator *s, lane *l, double now_s) {
     const copy *done = &l->ring[l->head];
     s->in_flight[done->buffer] = false;
     s->landed_s[done->buffer] = now_s;
+    if (done->worker_s > 0)
+        s->landed_s[done->buffer] = s->worker_s = fmax(s->worker_s, now_s) + done->worker_s;
     s->timeline.copy_s[done->action] = now_s - done->started_s;
     s->timeline.landed_s[done->action] = now_s - done->issued_s;
     tell(s, -1, done->action, done->started_s, now_s);
@@ -118,15 +121,23 @@ static double pass_time(off_simulator *s, double seconds) {
     return stolen_s;
 }
 
-static void start_copy(off_simulator *s, int32_t action, off_direction direction, double issued_s) {
+static void start_copy(off_simulator *s, int32_t tick, int32_t action, off_direction direction, double issued_s) {
     int32_t b = s->script->actions[action].buffer;
     off_tier tier = (off_tier)s->script->tiers[b];
     const off_link *link = &s->problem->profile->links[tier];
-    int64_t bytes = s->problem->profile->step.buffers[b].size_bytes;
+    const off_buffer *buffer = &s->problem->profile->step.buffers[b];
+    int64_t bytes = buffer->size_bytes;
+    bool is_complete = direction == OFF_OUT && tick > buffer->host_early_tick && tick <= buffer->host_tick;
     double seconds = off_copy_s(link, direction, bytes) * off_tier_slowdown(tier, s->slowdown);
     lane *l = &s->lanes[tier][direction];
-    l->ring[off_wrap(l->head + l->count++, s->ring_size)] = (copy){
-        action, b, issued_s, s->device_s, seconds, (double)bytes * link->compute_s_per_byte[direction] / seconds};
+    l->ring[off_wrap(l->head + l->count++, s->ring_size)] =
+        (copy){action,
+               b,
+               issued_s,
+               s->device_s,
+               seconds,
+               (double)bytes * link->compute_s_per_byte[direction] / seconds,
+               is_complete ? buffer->host_early_s : 0};
     s->in_flight[b] = true;
 }
 
@@ -173,11 +184,13 @@ static void recompute(off_simulator *s, int32_t action, double arrival_s) {
     s->timeline.landed_s[action] = s->device_s - arrival_s;
 }
 
-/* The host cannot work on a home until the copy to it has landed. */
+/* The host cannot work on a home until the copy to it has landed, nor commit an update that is under way. */
 static void await_homes(off_simulator *s, int32_t tick) {
     const off_problem *problem = s->problem;
     for (int32_t i = problem->first_update[tick]; i < problem->first_update[tick + 1]; i++)
         s->host_s = s->landed_s[problem->updates[i]] > s->host_s ? s->landed_s[problem->updates[i]] : s->host_s;
+    if (s->host_s > s->device_s && problem->first_update[tick] < problem->first_update[tick + 1])
+        pass_time(s, s->host_s - s->device_s);
 }
 
 static int32_t first_action(const off_script *script, int32_t tick) {
@@ -197,7 +210,7 @@ static void run_ticks(off_simulator *s, int32_t first, int32_t end) {
                                                       : s->action_host_s);
             double began_s = s->device_s;
             if (action.kind == OFF_STORE || action.kind == OFF_FETCH)
-                start_copy(s, a, action.kind == OFF_STORE ? OFF_OUT : OFF_IN, arrival_s);
+                start_copy(s, t, a, action.kind == OFF_STORE ? OFF_OUT : OFF_IN, arrival_s);
             else if (action.kind == OFF_RECOMPUTE)
                 recompute(s, a, arrival_s);
             else if (action.kind != OFF_DROP)
@@ -260,7 +273,7 @@ static void reset(off_simulator *s) {
         s->in_flight[b] = false;
         s->landed_s[b] = 0;
     }
-    s->device_s = s->host_s = s->lap_start_s = s->stolen_s = 0;
+    s->device_s = s->host_s = s->worker_s = s->lap_start_s = s->stolen_s = 0;
 }
 
 /* A plan that does nothing costs the host nothing, unless it follows the calls within checkpoints. */

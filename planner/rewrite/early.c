@@ -4,7 +4,7 @@
 #include "base/numbers.h"
 #include "planner/rewrite/families.h"
 
-static int32_t last_gradient_tick(const off_step *step, const off_buffer *gradient, int32_t update_tick) {
+int32_t off_last_gradient_tick(const off_step *step, const off_buffer *gradient, int32_t update_tick) {
     int32_t found = 0;
     for (const off_use *use = gradient->uses; use < gradient->uses + gradient->use_count; use++)
         for (int32_t t = use->first; t <= use->last && t < update_tick; t++)
@@ -50,7 +50,7 @@ offrt_status off_early_init(off_early *early, const off_profile *profile, off_po
         off_early_slice *slice = &early->slices[early->slice_of[b]];
         if (owner && buffer->kind == OFFRT_GRADIENT) {
             slice->gradient_tick =
-                (int32_t)off_max(slice->gradient_tick, last_gradient_tick(step, buffer, owner->tick));
+                (int32_t)off_max(slice->gradient_tick, off_last_gradient_tick(step, buffer, owner->tick));
             slice->clipped |= owner->clipped;
         } else if (owner) {
             slice->bytes += buffer->size_bytes;

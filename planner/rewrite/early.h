@@ -22,6 +22,9 @@ typedef struct off_early {
     int64_t bytes;           /* of the slices that are possible */
 } off_early;
 
+/* The last gradient tick before `update_tick` that is within a use of the gradient, or 0. */
+int32_t off_last_gradient_tick(const off_step *step, const off_buffer *gradient, int32_t update_tick);
+
 /* Finds the slices, with none chosen. */
 offrt_status off_early_init(off_early *early, const off_profile *profile, off_pool *pool, offrt_error *err);
 

@@ -178,7 +178,9 @@ static void fold_buffers(const off_profile *profile, passes p, const off_buffer 
                            .uses = uses,
                            .early_tick = folded_tick(p, from->early_tick),
                            .updated_on_host = from->updated_on_host,
-                           .host_tick = folded_tick(p, from->host_tick)};
+                           .host_tick = folded_tick(p, from->host_tick),
+                           .host_early_tick = folded_tick(p, from->host_early_tick),
+                           .host_early_s = from->host_early_s};
         fold_uses(step, from, p, to);
         uses += to->use_count;
         if (born_within(from, p))

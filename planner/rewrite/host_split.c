@@ -11,6 +11,9 @@
 /* What a slice's small parameters, which the device still updates, may allocate there. */
 #define SMALL_GROWTH_BYTES OFF_MIB
 
+/* The kernel's time when it writes to spares, which the processor reads first, to its time in place. */
+#define EARLY_SLOWDOWN 1.5
+
 /* What belongs to one candidate. */
 typedef struct family {
     int32_t gradient;
@@ -73,12 +76,15 @@ static void gather(off_split *split, const family *families, off_master master) 
         off_slice *slice = &split->slices[candidate->tick];
         if (!slice->weight_bytes) {
             slice->first = slice->last = candidate->tick;
+            slice->may_be_early = true;
             while (candidate->way == OFF_BY_WHOLE && step->ticks[slice->last + 1].kind == OFFRT_TICK_OPERATION)
                 slice->last++;
         }
         add_costs(slice, candidate, step->buffers[candidate->buffer].size_bytes, families[c].state_bytes, master);
         if (slice->first != NONE && !can_leave(step, slice, candidate->buffer, families[c].gradient))
             slice->first = NONE;
+        slice->may_be_early &=
+            slice->first != NONE && candidate->way == OFF_BY_KERNEL && split->early_ticks[families[c].gradient];
         if (slice->first != NONE && candidate->clipped)
             split->clips[families[c].gradient] = clip_of(step, candidate, &step->buffers[families[c].gradient]);
     }
@@ -94,8 +100,14 @@ offrt_status off_split_init(off_split *split, const off_profile *profile, off_ma
     OFF_TAKE(&split->pool, split->slices, step->tick_count);
     OFF_TAKE(&split->pool, split->slice_of, step->buffer_count);
     OFF_TAKE(&split->pool, split->clips, step->buffer_count);
+    OFF_TAKE(&split->pool, split->early_ticks, step->buffer_count);
     if (split->pool.failed || !find_families(profile, split->slice_of, families))
         return off_no_memory(err);
+    off_early early;
+    OFF_TRY(off_early_init(&early, profile, &split->pool, err));
+    for (int32_t b = 0; b < step->buffer_count; b++)
+        if (step->buffers[b].kind == OFFRT_GRADIENT && early.slices[early.slice_of[b]].gradient_tick)
+            split->early_ticks[b] = off_last_gradient_tick(step, &step->buffers[b], early.slice_of[b]);
     gather(split, families, master);
     for (int32_t t = 0; t < step->tick_count; t++) {
         off_slice slice = split->slices[t];
@@ -114,8 +126,8 @@ static const off_slice *chosen_slice(const off_split *split, int32_t b) {
                                                                                   : NULL;
 }
 
-/* The host first waits for the device, which may still be using the homes. */
-static void rewrite_intervals(const off_slice *slice, off_profile *out) {
+/* Unless it is early, the host first waits for the device, which may still be using the homes. */
+static void rewrite_intervals(const off_slice *slice, bool is_early, off_profile *out) {
     const off_tick *start = &out->step.ticks[slice->first];
     int64_t level_bytes = off_max(start->unmanaged_bytes - start->growth_bytes, 0);
     for (int32_t t = slice->first; t <= slice->last; t++) {
@@ -124,17 +136,26 @@ static void rewrite_intervals(const off_slice *slice, off_profile *out) {
         tick->unmanaged_bytes = off_min(tick->unmanaged_bytes, level_bytes + tick->growth_bytes);
         out->intervals[t].compute_s = 0;
     }
-    out->intervals[slice->first].host_s += slice->host_s;
-    out->intervals[slice->first].syncs = true;
+    if (!is_early) {
+        out->intervals[slice->first].host_s += slice->host_s;
+        out->intervals[slice->first].syncs = true;
+    }
 }
 
-static void send_to_host(off_split *split, off_buffer *buffer, const off_slice *slice, off_clip clip) {
+static void send_to_host(off_split *split, off_buffer *buffer, const off_slice *slice, int32_t b) {
+    off_clip clip = split->clips[b];
+    bool is_early = off_is_early(split, slice) && buffer->kind == OFFRT_GRADIENT;
+    if (is_early) {
+        buffer->host_early_tick = split->early_ticks[b];
+        buffer->host_early_s =
+            EARLY_SLOWDOWN * slice->host_s * (double)buffer->size_bytes / (double)slice->weight_bytes;
+    }
     off_cut_uses(buffer, slice->first, slice->last, &split->profile_pool);
     buffer->updated_on_host = true;
     buffer->host_tick = slice->first;
     if (clip.host_s > 0) {
         off_cut_uses(buffer, clip.tick, clip.tick, &split->profile_pool);
-        split->profile.intervals[clip.tick].host_s += clip.host_s;
+        split->profile.intervals[clip.tick].host_s += is_early ? 0 : clip.host_s;
         split->profile.intervals[clip.tick].syncs = true;
     }
 }
@@ -160,7 +181,7 @@ static void rewrite_buffers(off_split *split, int32_t *new_ids) {
         off_buffer *buffer = &out->buffers[new_ids[b]];
         *buffer = profile->step.buffers[b];
         if (slice)
-            send_to_host(split, buffer, slice, split->clips[b]);
+            send_to_host(split, buffer, slice, b);
     }
     for (int32_t b = 0; b < out->buffer_count; b++)
         renumber_sources(&out->buffers[b].recipe, new_ids, &split->profile_pool);
@@ -179,8 +200,8 @@ offrt_status off_split_apply(off_split *split, offrt_error *err) {
     int64_t kept_bytes = 0, passing_bytes = 0;
     for (const off_slice *slice = split->slices; slice < split->slices + split->slice_count; slice++)
         if (slice->chosen) {
-            rewrite_intervals(slice, out);
-            kept_bytes += slice->kept_bytes;
+            rewrite_intervals(slice, off_is_early(split, slice), out);
+            kept_bytes += (1 + off_is_early(split, slice)) * slice->kept_bytes;
             passing_bytes = off_max(passing_bytes, slice->passing_bytes);
         }
     split->host_state_bytes = kept_bytes + passing_bytes;
@@ -219,6 +240,8 @@ offrt_status off_split_as_planned(off_split *split, const off_plan *plan, const 
             status = off_no_memory(err);
     if (!status && planned.texts.count) {
         status = off_split_init(split, profile, plan->master, err);
+        for (int32_t b = 0; b < plan->step.buffer_count; b++)
+            split->early |= plan->step.buffers[b].host_early_tick != 0;
         status = status ? status : choose_as_planned(split, &planned, err);
     }
     off_names_free(&planned);

@@ -13,7 +13,7 @@ typedef struct off_slice {
     double host_s;
     int64_t weight_bytes;
     int64_t kept_bytes, passing_bytes; /* host memory outside the tier: for good, and while it is being updated */
-    bool chosen;
+    bool may_be_early, chosen;
 } off_slice;
 
 /* The multiplication that ends a gradient's clipping, which the host does on the home. */
@@ -27,8 +27,10 @@ typedef struct off_split {
     const off_profile *original;
     off_slice *slices; /* by tick */
     int32_t slice_count;
-    int32_t *slice_of; /* for each buffer, the slice that it is a parameter, gradient or state of, or -1 */
-    off_clip *clips;   /* for each buffer */
+    int32_t *slice_of;    /* for each buffer, the slice that it is a parameter, gradient or state of, or -1 */
+    off_clip *clips;      /* for each buffer */
+    int32_t *early_ticks; /* for each gradient, the tick from which the host could work on it, or 0 */
+    bool early;           /* the chosen slices that may be early are */
     off_pool pool;
 
     /* The result of off_split_apply. */
@@ -39,6 +41,10 @@ typedef struct off_split {
 
 /* Finds the slices, with none chosen. Free the split whatever the result. */
 offrt_status off_split_init(off_split *split, const off_profile *profile, off_master master, offrt_error *err);
+
+static inline bool off_is_early(const off_split *split, const off_slice *slice) {
+    return split->early && slice->may_be_early;
+}
 
 /* Makes the profile in which the chosen slices are on the host. */
 offrt_status off_split_apply(off_split *split, offrt_error *err);

@@ -9,6 +9,8 @@
 
 /* Exact results are given up only for a step that is this much shorter. */
 #define LEAST_GAIN 0.01
+/* Spares double the host's state, which is worth only a step this much shorter. */
+#define LEAST_EARLY_GAIN 0.03
 /* Shares are whole sixteenths of the most that the host has room for. */
 #define FINEST_PARTS 16
 
@@ -23,11 +25,13 @@ typedef struct choice {
     double lower_bound_s;
 } choice;
 
-/* A slice's weights and gradients need homes, besides what it keeps outside the tier. */
+/* A slice's weights and gradients need homes, besides what it keeps outside the tier. An early one has spares
+ * for all but its gradients. */
 static void measure_room(choice *c) {
     double needed_bytes = 0;
     for (const off_slice *slice = c->split.slices; slice < c->split.slices + c->split.slice_count; slice++)
-        needed_bytes += (double)(slice->kept_bytes + 2 * slice->weight_bytes);
+        needed_bytes += (double)((1 + off_is_early(&c->split, slice)) * (slice->kept_bytes + slice->weight_bytes) +
+                                 slice->weight_bytes);
     c->most_share = fmin((double)c->request.host_limit_bytes / needed_bytes, 1);
 }
 
@@ -102,6 +106,30 @@ static offrt_status try_shares(choice *c, bool refused, offrt_error *err) {
     return OFFRT_OK;
 }
 
+/* The best share is another if the host works during backward, so the search starts afresh. */
+static offrt_status try_early_shares(choice *c, offrt_error *err) {
+    bool is_possible = false, is_forced = *c->request.early_share > 0;
+    for (int32_t s = 0; s < c->split.slice_count; s++)
+        is_possible |= c->split.slices[s].may_be_early;
+    if (!is_possible || *c->request.early_share == 0 || c->best_share == 0)
+        return OFFRT_OK;
+    off_plan late = c->best;
+    double late_share = c->best_share;
+    c->best = (off_plan){0};
+    c->best_share = 0;
+    c->tried_count = 0;
+    c->split.early = true;
+    offrt_status status = try_shares(c, false, err);
+    bool wins = c->best_share > 0 &&
+                (is_forced ? c->best.limit_bytes <= late.limit_bytes : is_better(&c->best, &late, LEAST_EARLY_GAIN));
+    off_plan_free(wins ? &late : &c->best);
+    if (!wins) {
+        c->best = late;
+        c->best_share = late_share;
+    }
+    return status;
+}
+
 static void announce(const off_plan *plan, off_listener listener) {
     int64_t weight_bytes = 0;
     int count = 0;
@@ -135,13 +163,14 @@ static offrt_status improve(choice *c, offrt_status status, off_plan *plan, offr
                  "--host-update has no effect: the recording found no parameter that the host could update");
         return status;
     }
-    if (!status && !c->request.wants_least && plan->predicted_step_s * (1 - LEAST_GAIN) <= plan->plain_step_s) {
+    if (!status && !c->request.wants_least && plan->predicted_step_s * (1 - LEAST_GAIN) <= plan->compute_s) {
         off_note(c->request.listener,
                  "nothing is updated on the host, since this limit costs no time; results will be exact");
         return OFFRT_OK;
     }
     c->lower_bound_s = status ? INFINITY : plan->lower_bound_s;
     OFF_TRY(try_shares(c, status != OFFRT_OK, err));
+    OFF_TRY(try_early_shares(c, err));
     if (c->best_share > 0 && (status || is_better(&c->best, plan, LEAST_GAIN))) {
         adopt_best(c, plan);
         return OFFRT_OK;

@@ -18,6 +18,7 @@ typedef struct off_host_request {
     off_master master;
     bool wants_least; /* a lower limit, rather than a faster step */
     off_listener listener;
+    const double *early_share; /* as off_early_plan takes it; `once` sets it */
 } off_host_request;
 
 /* Calls `once` on the profile itself, and then on a few with part of the update on the host. Gives the best plan. */

@@ -96,6 +96,8 @@ static void copy_buffer(builder *b, int32_t id) {
     to->cast_of = from->cast_of;
     to->early_tick = from->early_tick ? real_tick(v, from->early_tick) : 0;
     to->updated_on_host = from->updated_on_host;
+    to->host_early_tick = from->host_early_tick ? real_tick(v, from->host_early_tick) : 0;
+    to->host_early_s = from->host_early_s;
     to->host_tick = from->updated_on_host ? real_tick(v, from->host_tick) : 0;
     if (from->born >= 0) {
         to->born = v->first_tick[from->born];

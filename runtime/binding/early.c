@@ -2,6 +2,7 @@
 #include "runtime/core/early.h"
 
 #include "runtime/binding/engine.h"
+#include "runtime/binding/numbers.h"
 #include "runtime/binding/objects.h"
 
 #define SWAP(type, a, b)                                                                                               \
@@ -50,18 +51,11 @@ static off_storage *storage_at(const off_block *block) {
     return (off_storage *)(uintptr_t)block->key;
 }
 
-/* No line of Python runs meanwhile, so no signal handler or thread finds it half done. */
-PyObject *off_engine_exchange(engine *self, PyObject *arguments) {
-    off_block *a, *b;
-    if (!read_blocks(self, arguments, &a, &b))
-        return NULL;
-    if (off_block_is_over(a) || off_block_is_over(b) || a->size_bytes != b->size_bytes)
-        return PyErr_Format(PyExc_ValueError, "the buffers are not alike");
+static bool swap_memory(off_block *a, off_block *b) {
     PyObject *storages[] = {PyWeakref_GetObject(a->storage), PyWeakref_GetObject(b->storage)};
-    a->written = (char)(a->written || !off_is_marked(storage_at(a)));
     b->written = (char)(b->written || !off_is_marked(storage_at(b)));
     if (!off_unwatch(storages[0]) || !off_unwatch(storages[1]))
-        return NULL;
+        return false;
     bool were_held[] = {off_is_set(a->held), off_is_set(b->held)};
     SWAP(off_data_pointer, storage_at(a)->pointer, storage_at(b)->pointer);
     SWAP(void *, a->handle->tag, b->handle->tag);
@@ -72,5 +66,22 @@ PyObject *off_engine_exchange(engine *self, PyObject *arguments) {
     SWAP(char, a->written, b->written);
     off_put(&a->held, were_held[1] ? Py_NewRef(storages[0]) : NULL);
     off_put(&b->held, were_held[0] ? Py_NewRef(storages[1]) : NULL);
-    return off_watch(storages[0], Py_None) && off_watch(storages[1], Py_None) ? Py_NewRef(Py_None) : NULL;
+    return off_watch(storages[0], Py_None) && off_watch(storages[1], Py_None);
+}
+
+/* No line of Python runs meanwhile, so no signal handler or thread finds it half done, or writes after the check. */
+PyObject *off_engine_exchange(engine *self, PyObject *pairs) {
+    off_block *a, *b;
+    Py_ssize_t count = PyList_Size(pairs);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (!read_blocks(self, PyList_GetItem(pairs, i), &a, &b))
+            return NULL;
+        if (off_block_is_over(a) || off_block_is_over(b) || a->size_bytes != b->size_bytes ||
+            !off_number_of(storage_at(a)))
+            return Py_NewRef(Py_False);
+    }
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (!read_blocks(self, PyList_GetItem(pairs, i), &a, &b) || !swap_memory(a, b))
+            return NULL;
+    return count < 0 ? NULL : Py_NewRef(Py_True);
 }

@@ -60,7 +60,7 @@ offrt_status off_engine_new_recorder(engine *self, int *number, offrt_error *err
 
 /* early.c */
 #define OFF_EARLY_METHODS(X)                                                                                           \
-    X(early_now, METH_NOARGS) X(step_aside, METH_O) X(pass_place, METH_VARARGS) X(exchange, METH_VARARGS)
+    X(early_now, METH_NOARGS) X(step_aside, METH_O) X(pass_place, METH_VARARGS) X(exchange, METH_O)
 /* clang-format on */
 
 #define OFF_DECLARE(name, flags) PyObject *off_engine_##name(engine *self, PyObject *arguments);

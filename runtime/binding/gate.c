@@ -212,6 +212,8 @@ static PyObject *watch_threads(PyObject *module, PyObject *on_gpu) {
     (void)module;
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     static long long known_loads;
+    if (!off_find_clearing())
+        return NULL;
     pthread_once(&once, prepare);
     backward_has_threads = on_gpu == Py_True;
     long long loads = off_library_loads(), latest = loads - known_loads + SPARE_LIBRARIES;
@@ -219,6 +221,8 @@ static PyObject *watch_threads(PyObject *module, PyObject *on_gpu) {
     bool watched = loads == known_loads ||
                    (off_redirect_users("libc10.so", latest, "PyEval_RestoreThread", (void (*)(void))leave) &&
                     off_redirect_users("libc10.so", latest, "PyEval_SaveThread", (void (*)(void))enter));
+    if (loads != known_loads)
+        off_take_over_callers(latest);
     known_loads = watched ? loads : 0;
     return PyBool_FromLong(watched);
 }

@@ -4,34 +4,39 @@
 #include "runtime/core/host_access.h"
 #include "runtime/host/update.h"
 
+static off_operands operands_at(const unsigned long long addresses[5]) {
+    return (off_operands){.weights = (void *)(uintptr_t)addresses[0],
+                          .gradients = (void *)(uintptr_t)addresses[1],
+                          .masters = (float *)(uintptr_t)addresses[2],
+                          .first_moments = (float *)(uintptr_t)addresses[3],
+                          .second_moments = (float *)(uintptr_t)addresses[4]};
+}
+
 static PyObject *host_update(PyObject *module, PyObject *arguments, PyObject *keywords) {
     (void)module;
-    static char *names[] = {"",         "",      "",     "",      "lr",  "weight_decay", "decoupled_weight_decay",
-                            "maximize", "scale", "step", "betas", "eps", "momentum",     "dampening",
-                            "nesterov", NULL};
+    static char *names[] = {"",         "",       "",     "",      "lr",  "weight_decay", "decoupled_weight_decay",
+                            "maximize", "scale",  "step", "betas", "eps", "momentum",     "dampening",
+                            "nesterov", "before", NULL};
     off_update_rule rule = {.gradient_scale = 1, .step = 1};
-    unsigned long long addresses[5];
+    unsigned long long addresses[5], old[5] = {0};
     int method, weight_dtype, gradient_dtype, thread_count, decoupled = 0, maximize = 0, nesterov = 0;
     long long count, step = 1;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "i(Lii)(KKKKK)i|$ddppdL(dd)dddp", names, &method, &count,
-                                     &weight_dtype, &gradient_dtype, &addresses[0], &addresses[1], &addresses[2],
-                                     &addresses[3], &addresses[4], &thread_count, &rule.lr, &rule.weight_decay,
-                                     &decoupled, &maximize, &rule.gradient_scale, &step, &rule.beta1, &rule.beta2,
-                                     &rule.eps, &rule.momentum, &rule.dampening, &nesterov))
+    if (!PyArg_ParseTupleAndKeywords(
+            arguments, keywords, "i(Lii)(KKKKK)i|$ddppdL(dd)dddp(KKKKK)", names, &method, &count, &weight_dtype,
+            &gradient_dtype, &addresses[0], &addresses[1], &addresses[2], &addresses[3], &addresses[4], &thread_count,
+            &rule.lr, &rule.weight_decay, &decoupled, &maximize, &rule.gradient_scale, &step, &rule.beta1, &rule.beta2,
+            &rule.eps, &rule.momentum, &rule.dampening, &nesterov, &old[0], &old[1], &old[2], &old[3], &old[4]))
         return NULL;
     rule.method = method;
     rule.step = step;
     rule.decoupled_weight_decay = decoupled;
     rule.maximize = maximize;
     rule.nesterov = nesterov;
-    off_operands operands = {count,
-                             weight_dtype,
-                             gradient_dtype,
-                             (void *)(uintptr_t)addresses[0],
-                             (void *)(uintptr_t)addresses[1],
-                             (float *)(uintptr_t)addresses[2],
-                             (float *)(uintptr_t)addresses[3],
-                             (float *)(uintptr_t)addresses[4]};
+    off_operands operands = operands_at(addresses), before = operands_at(old);
+    operands.count = count;
+    operands.weight_dtype = weight_dtype;
+    operands.gradient_dtype = gradient_dtype;
+    operands.before = before.weights ? &before : NULL;
     offrt_error err;
     PyThreadState *thread = PyEval_SaveThread();
     offrt_status status = off_host_update(&rule, &operands, off_best_variant(), thread_count, &err);

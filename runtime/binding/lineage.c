@@ -163,9 +163,8 @@ static bool spell_argument(lineage *self, const off_value *value, bool is_writte
 }
 
 static bool spell_generators(lineage *self) {
-    int on_gpu = self->input_count && !off_is_on_cpu((*self->inputs)->device);
     PyGILState_STATE state = enter_python();
-    PyObject *states = PyObject_CallMethod((PyObject *)self, "random_states", "N", PyBool_FromLong(on_gpu));
+    PyObject *states = PyObject_CallMethod((PyObject *)self, "random_states", NULL);
     bool fits = states;
     for (Py_ssize_t i = 0; fits && i < PyList_Size(states); i++) {
         const off_storage *bytes = off_storage_under(PyList_GetItem(states, i));

@@ -1,8 +1,6 @@
 /* Marks storages copy-on-write, with or without a second owner. _native.pyi says what that is for. */
 #include "runtime/binding/numbers.h"
 
-#include <dlfcn.h>
-
 #define CPU_LABEL 0xFF00      /* c10::Device: type 0, index -1 */
 #define DELETING_DESTRUCTOR 1 /* among a storage's virtual functions */
 
@@ -15,26 +13,6 @@ typedef struct owner {
 static owner (*lazy_clone)(off_storage *storage);
 static PyObject *(*wrap_storage)(owner *moved);
 static void (*mark_deleter)(void *);
-
-/* Later versions, such as 2.13, keep the function that clears a mark when the marked memory is replaced, and it then
- * fails an assertion at the next write. This one stands in for it there. */
-static void (*materialize_marked)(off_storage *);
-
-static void materialize_if_marked(off_storage *target) {
-    if (off_is_marked(target))
-        materialize_marked(target);
-}
-
-static void keep_mark_honest(off_storage *target) {
-    static bool has_looked;
-    Dl_info symbol;
-    if (!has_looked && dladdr((void *)(uintptr_t)target->materialize, &symbol) && symbol.dli_sname &&
-        strstr(symbol.dli_sname, "materialize_cow"))
-        materialize_marked = target->materialize;
-    has_looked = true;
-    if (materialize_marked && target->materialize == materialize_marked)
-        target->materialize = materialize_if_marked;
-}
 
 /* Recent versions copy a GPU's storage instead of marking it, if it is mapped or from another stream. So it passes for
  * the CPU's meanwhile. */
@@ -49,8 +27,8 @@ static off_storage *share(off_storage *target) {
         return NULL;
     copy->device = device;
     off_set_number(copy, 0);
-    keep_mark_honest(target);
-    keep_mark_honest(copy);
+    off_take_over_clearing(target);
+    off_take_over_clearing(copy);
     return copy;
 }
 
@@ -65,7 +43,8 @@ static bool discard(off_storage *copy) {
 /* Asking for its address first clears what a resize has left of a mark, and raises in Python where PyTorch forbids
  * access. */
 static off_storage *clone(PyObject *storage, off_storage *target) {
-    if (!lazy_clone && !(off_torch_function("libc10.so", "_ZN3c104impl3cow18lazy_clone_storageERNS_11StorageImplE",
+    if (!lazy_clone && !(off_find_clearing() &&
+                         off_torch_function("libc10.so", "_ZN3c104impl3cow18lazy_clone_storageERNS_11StorageImplE",
                                             (void *)&lazy_clone)))
         return NULL;
     if (!off_is_marked(target) && !off_unwatch(storage))

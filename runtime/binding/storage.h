@@ -68,4 +68,10 @@ bool off_mark_new(off_storage *storage);
 /* A borrowed reference to an entry of an object's own dictionary, or NULL with no exception. */
 PyObject *off_own_attribute(PyObject *object, PyObject *name);
 
+/* clearing.c. Once the first has succeeded, the others have our function clear marks: that of one storage, in versions
+ * where it holds a pointer to that, and otherwise all that the `latest` libraries to be loaded meet. */
+bool off_find_clearing(void);
+void off_take_over_clearing(off_storage *target);
+void off_take_over_callers(long long latest);
+
 #endif

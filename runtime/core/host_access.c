@@ -25,6 +25,24 @@ offrt_status off_host_reach(offrt *rt, offrt_buffer *buffer, int64_t *fence, voi
     return rt->device->ops->synchronize(rt->device, err);
 }
 
+bool off_host_is_due(const offrt *rt, const offrt_buffer *gradient) {
+    int32_t tick = rt->mode == &off_training ? off_planned_interval(rt) : OFF_NO_TICK;
+    return tick > 0 && gradient->slot != OFF_NO_SLOT && rt->plan.step.buffers[gradient->slot].host_early_tick == tick;
+}
+
+void *off_current_home(const offrt_buffer *buffer) {
+    const off_region *home = &buffer->home.region;
+    bool is_current = buffer->residency == OFF_RESIDENT ? buffer->home_current : buffer->residency != OFF_DROPPED;
+    return is_current && buffer->home.size_bytes && home->device_address ? home->address : NULL;
+}
+
+void off_change_home(offrt *rt, offrt_buffer *buffer, off_home *other) {
+    off_home old = buffer->home;
+    buffer->home = *other;
+    *other = old;
+    rt->client.move(rt->client.user, buffer->tag, buffer->home.region.device_address, OFFRT_AT_HOME);
+}
+
 const char *off_next_operation(const offrt *rt) {
     const off_tick *next = rt->schedule.following ? &rt->plan.step.ticks[rt->schedule.next] : NULL;
     return next && next->kind == OFFRT_TICK_OPERATION ? next->label : NULL;

@@ -66,6 +66,13 @@ static offrt_status find_home(offrt *rt, offrt_buffer *buffer, bool mapped, offr
     return find_home_in(rt, buffer, OFF_TIER_DISK, false, err);
 }
 
+offrt_status off_find_second_home(offrt *rt, const offrt_buffer *buffer, off_home *out, offrt_error *err) {
+    offrt_buffer like = {.kind = buffer->kind, .size_bytes = buffer->size_bytes, .slot = buffer->slot};
+    OFF_TRY(find_home_in(rt, &like, OFF_TIER_HOST, true, err));
+    *out = like.home;
+    return OFFRT_OK;
+}
+
 void off_drop_home(offrt *rt, offrt_buffer *buffer) {
     if (buffer->home.size_bytes)
         off_homes_give(&rt->homes[buffer->home.region.tier], &buffer->home);

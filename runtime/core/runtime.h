@@ -419,6 +419,8 @@ offrt_status off_prefetch(offrt *rt, offrt_buffer *buffer, offrt_error *err);
 offrt_status off_need(offrt *rt, offrt_buffer *buffer, offrt_error *err);
 /* Ends a transfer without repointing the buffer: a store stays resident, and a fetch stays away. */
 offrt_status off_settle(offrt *rt, offrt_buffer *buffer, offrt_error *err);
+/* A pinned one, for the caller to give back. It is empty if there is no room. */
+offrt_status off_find_second_home(offrt *rt, const offrt_buffer *buffer, off_home *out, offrt_error *err);
 void off_drop_home(offrt *rt, offrt_buffer *buffer);
 void off_set_block(offrt *rt, offrt_buffer *buffer, void *block);
 /* The total size of those that have no block. */

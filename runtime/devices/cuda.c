@@ -235,6 +235,14 @@ static offrt_status gpu_synchronize(off_device *device, offrt_error *err) {
     RETURN_IN_CONTEXT(gpu_of(device), err, off_order_host_after_compute(&gpu_of(device)->streams, err));
 }
 
+static offrt_status gpu_post_sign(off_device *device, off_sign **out, offrt_error *err) {
+    RETURN_IN_CONTEXT(gpu_of(device), err, off_lanes_post_sign(&gpu_of(device)->lanes, out, err));
+}
+
+static offrt_status gpu_await_sign(off_device *device, off_sign *sign, offrt_error *err) {
+    RETURN_IN_CONTEXT(gpu_of(device), err, off_lanes_await_sign(&gpu_of(device)->lanes, sign, err));
+}
+
 static void gpu_drop_pages(off_device *device) {
     off_spill_drop_pages(off_disk_spill(gpu_of(device)->disk));
 }
@@ -366,6 +374,8 @@ static const off_device_ops gpu_ops = {
     .ended = gpu_ended,
     .join = gpu_join,
     .synchronize = gpu_synchronize,
+    .post_sign = gpu_post_sign,
+    .await_sign = gpu_await_sign,
     .drop_pages = gpu_drop_pages,
     .unmap_pages = gpu_unmap_pages,
     .stalls = gpu_stalls,

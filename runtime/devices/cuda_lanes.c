@@ -184,3 +184,40 @@ offrt_status off_order_compute_after_group(off_lanes *lanes, off_group *group, o
     off_hold_mark(lanes->marks, &lanes->streams->here.marks[1 + (group->lane - lanes->host)], group->copied);
     return status;
 }
+
+struct off_sign {
+    CUevent computed, stored;
+};
+
+static void free_sign(const off_lanes *lanes, off_sign *sign) {
+    off_cuda_destroy_event(lanes->cuda, sign->computed);
+    off_cuda_destroy_event(lanes->cuda, sign->stored);
+    free(sign);
+}
+
+static offrt_status record_sign(off_lanes *lanes, off_sign *sign, offrt_error *err) {
+    OFF_TRY(off_cuda_ensure_event(lanes->cuda, &sign->computed, OFF_WORKER_EVENT_FLAGS, err));
+    OFF_TRY(off_cuda_ensure_event(lanes->cuda, &sign->stored, OFF_WORKER_EVENT_FLAGS, err));
+    OFF_TRY(off_order_event_after_compute(lanes->streams, sign->computed, err));
+    return OFF_CUDA(lanes->cuda, err, cuEventRecord, sign->stored, lanes->host[OFF_OUT].streams[0]);
+}
+
+offrt_status off_lanes_post_sign(off_lanes *lanes, off_sign **out, offrt_error *err) {
+    off_sign *sign = calloc(1, sizeof *sign);
+    if (!sign)
+        return off_no_memory(err);
+    offrt_status status = record_sign(lanes, sign, err);
+    if (status)
+        free_sign(lanes, sign);
+    else
+        *out = sign;
+    return status;
+}
+
+offrt_status off_lanes_await_sign(const off_lanes *lanes, off_sign *sign, offrt_error *err) {
+    offrt_status status = OFF_CUDA(lanes->cuda, err, cuEventSynchronize, sign->computed);
+    if (!status)
+        status = OFF_CUDA(lanes->cuda, err, cuEventSynchronize, sign->stored);
+    free_sign(lanes, sign);
+    return status;
+}

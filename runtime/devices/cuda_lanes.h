@@ -80,4 +80,8 @@ static inline bool off_is_awaited(const off_group *group) {
 
 void off_lanes_leave(off_lanes *lanes, off_group *group);
 
+/* As in device.h. Not within a batch. */
+offrt_status off_lanes_post_sign(off_lanes *lanes, off_sign **out, offrt_error *err);
+offrt_status off_lanes_await_sign(const off_lanes *lanes, off_sign *sign, offrt_error *err);
+
 #endif

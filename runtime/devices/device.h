@@ -26,6 +26,7 @@ typedef struct off_copy {
 } off_copy;
 
 typedef struct off_transfer off_transfer;
+typedef struct off_sign off_sign;
 
 typedef struct off_device_info {
     char name[128];
@@ -83,6 +84,11 @@ typedef struct off_device_ops {
 
     /* Blocks the host until all compute, and with it every finished transfer, is complete. */
     offrt_status (*synchronize)(off_device *device, offrt_error *err);
+
+    /* A sign is reached when all compute so far is complete, and every copy to the host tier that has been started.
+     * Each must be awaited once, which blocks and frees it. That may be at any time, on any thread. NULL on the CPU. */
+    offrt_status (*post_sign)(off_device *device, off_sign **out, offrt_error *err);
+    offrt_status (*await_sign)(off_device *device, off_sign *sign, offrt_error *err);
 
     /* Drops the spill file's pages from this process and from the page cache, writing out those that changed. Unlike
      * the other functions it may be called at any time, from any thread. */

@@ -64,10 +64,10 @@ INLINE floats store_moment(float *array, int64_t index, floats value) {
 }
 
 INLINE floats load_weight(const off_operands *o, int64_t index) {
-    floats weight = load(o->weights, o->weight_dtype, index);
+    floats weight = load(o->before->weights, o->weight_dtype, index);
     if (o->weight_dtype == OFF_FLOAT32)
         return weight;
-    floats master = load(o->masters, OFF_FLOAT32, index);
+    floats master = load(o->before->masters, OFF_FLOAT32, index);
     return (floats)choose((words)(round_to(o->weight_dtype, master) == weight), (words)master, (words)weight);
 }
 
@@ -82,7 +82,8 @@ INLINE floats load_gradient(const off_factors *f, const off_operands *o, int64_t
 }
 
 INLINE floats adam_direction(const off_factors *f, const off_operands *o, int64_t index, floats gradient) {
-    floats first = load(o->first_moments, OFF_FLOAT32, index), second = load(o->second_moments, OFF_FLOAT32, index);
+    floats first = load(o->before->first_moments, OFF_FLOAT32, index),
+           second = load(o->before->second_moments, OFF_FLOAT32, index);
     first = store_moment(o->first_moments, index, first + f->first_gain * (gradient - first));
     second = store_moment(o->second_moments, index, f->beta2 * second + f->second_gain * gradient * gradient);
     return first / (square_root(second) * f->root_correction + f->eps);
@@ -93,12 +94,14 @@ INLINE floats sgd_direction(const off_factors *f, const off_operands *o, int64_t
         return gradient;
     floats buffer = gradient;
     if (!f->starts_momentum)
-        buffer = f->momentum * load(o->first_moments, OFF_FLOAT32, index) + f->first_gain * gradient;
+        buffer = f->momentum * load(o->before->first_moments, OFF_FLOAT32, index) + f->first_gain * gradient;
     buffer = store_moment(o->first_moments, index, buffer);
     return f->nesterov ? gradient + f->momentum * buffer : buffer;
 }
 
 INLINE int64_t loop(off_factors f, off_operands o, int64_t index, int64_t end) {
+    const off_operands before = o.before ? *o.before : o;
+    o.before = &before;
     for (; index + LANES <= end; index += LANES) {
         floats weight = load_weight(&o, index), gradient = load_gradient(&f, &o, index, weight);
         floats direction =

@@ -34,6 +34,8 @@ typedef struct off_operands {
     float *masters;
     float *first_moments;  /* Adam's average, or SGD's buffer if it has momentum */
     float *second_moments; /* only for Adam */
+    /* If not NULL, its weights, masters and moments are only read, and the arrays above get what they would become. */
+    const struct off_operands *before;
 } off_operands;
 
 /* In rising order of preference. */

@@ -67,12 +67,19 @@ static void a_block_leaves_whole_chunks_whole(void **state) {
     assert_int_equal(off_pages_find_hole(&pages, 2), 16);
 }
 
+static void a_block_of_whole_chunks_starts_at_a_border(void **state) {
+    (void)state;
+    lay_out("##.. .... .... ..##");
+    assert_int_equal(off_pages_find_hole(&pages, 8), 4);
+}
+
 static void growth_continues_a_free_end_and_fills_gaps_first(void **state) {
     (void)state;
     lay_out("##.. ---- .### ###.");
     assert_int_equal(off_pages_find_growth(&pages, 7, 1), 2);
     assert_int_equal(off_pages_find_growth(&pages, 8, 1), OFF_NO_PAGE);
-    assert_int_equal(off_pages_find_growth(&pages, 8, 2), 15);
+    assert_int_equal(off_pages_find_growth(&pages, 8, 2), 16);
+    assert_int_equal(off_pages_find_growth(&pages, 9, 2), 15);
     assert_int_equal(off_pages_find_growth(&pages, CHUNKS * SIZE, CHUNKS), OFF_NO_PAGE);
 }
 
@@ -221,6 +228,7 @@ int main(void) {
         CASE(a_block_takes_the_smallest_hole_that_fits),
         CASE(a_hole_may_span_words_and_reach_the_last_page),
         CASE(a_block_leaves_whole_chunks_whole),
+        CASE(a_block_of_whole_chunks_starts_at_a_border),
         CASE(growth_continues_a_free_end_and_fills_gaps_first),
         CASE(a_view_has_the_free_chunks_between_the_two_best_ends),
         CASE(a_chunk_is_never_both_ends_of_a_view),

@@ -93,15 +93,75 @@ def twice():
     return Result(values + first.run().values, notes)
 
 
-def clipping(**options):
-    """The bound bites in every other step."""
+def clipping(bounds=(1, 1e6, 1, 1e6), **options):
+    """A bound of 1 bites."""
     t = Training(**options)
 
     def step(number):
         t.loss().backward()
-        t.keep(nn.utils.clip_grad_norm_(t.model.parameters(), 1e6 if number % 2 else 1))
+        t.keep(nn.utils.clip_grad_norm_(t.model.parameters(), bounds[number]))
         t.optimizer.step()
         t.optimizer.zero_grad()
+
+    return t.run(step, len(bounds))
+
+
+def look(t, weight, state):
+    t.keep(weight, weight.grad, *state.values())
+
+
+def change_rate(t, weight, state):
+    t.optimizer.param_groups[1]["lr"] /= 2
+
+
+def change_weight(t, weight, state):
+    weight.data[3] = 1
+
+
+def change_gradient(t, weight, state):
+    weight.grad.data.mul_(2)
+
+
+def change_moment(t, weight, state):
+    state["exp_avg"].data.zero_()
+
+
+def replace_moment(t, weight, state):
+    state["exp_avg"] = state["exp_avg"] * 2
+
+
+def change_count(t, weight, state):
+    state["step"].data.add_(5)
+
+
+def change_through_numpy(t, weight, state):
+    state["exp_avg_sq"].numpy()[:] = 1
+
+
+CHANGES = [
+    look,
+    change_rate,
+    change_weight,
+    change_gradient,
+    change_moment,
+    replace_moment,
+    change_count,
+    change_through_numpy,
+]
+
+
+def changed(change):
+    """Once, between backward and the step. A view of another moment must follow every update."""
+    t, views = Training(), []
+
+    def step(number):
+        t.loss().backward()
+        if number == STEPS - 1:
+            change(t, t.weights[-1], t.optimizer.state[t.weights[-1]])
+        t.optimizer.step()
+        t.optimizer.zero_grad()
+        views.append(t.optimizer.state[t.weights[1]]["exp_avg"][2:])
+        t.keep(views[0])
 
     return t.run(step)
 

@@ -1,12 +1,14 @@
 """Updates on the host from recording to run, on the mock GPU, which reports any race on a home."""
 
 import contextlib
+import ctypes
 import functools
 import json
 import sqlite3
 import subprocess
 import tempfile
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,11 +20,14 @@ import torch
 from harness import Stages, execute
 from host_scripts import LAYERS, STEPS, WIDTH, Normalised
 from mock_gpu import LATE, RANDOM
+from offplan import _native
 from offplan._features.host import memory
 
 pytestmark = [pytest.mark.cuda, pytest.mark.any_version]
 
 RECORDINGS = {"kernel": {}, "bfloat16": {"dtype": torch.bfloat16}, "whole": {"make": Normalised}}
+CLIPPERS = {"clipping": scripts.clipping, "loose clipping": partial(scripts.clipping, bounds=[1e6] * STEPS)}
+EARLY = ("--policy", Path(__file__).parents[1] / "python/forced.lua")
 WEIGHT_BYTES = 4 * WIDTH * WIDTH
 
 
@@ -63,7 +68,7 @@ def profile(folder):
     @functools.cache
     def record(name):
         stages = Stages(tempfile.mkdtemp(dir=folder))
-        function = scripts.clipping if name == "clipping" else partial(scripts.ordinary, **RECORDINGS[name])
+        function = CLIPPERS.get(name) or partial(scripts.ordinary, **RECORDINGS[name])
         stages.record(as_script(function), steps=1)
         return stages.profile
 
@@ -235,8 +240,74 @@ def test_what_the_host_cannot_do_is_left_to_the_device(plan):
     assert outcome.messages.count("so the device does") == 1
 
 
-@pytest.mark.parametrize("name", ["kernel", "whole"])
-def test_ctrl_c_leaves_the_model_on_the_device(plan, name):
-    strikes, faults = run(partial(scripts.interrupted, **RECORDINGS[name]), plan(name)).result
+@pytest.mark.parametrize(("name", "options"), [("kernel", ()), ("kernel", EARLY), ("whole", ())])
+def test_ctrl_c_leaves_the_model_on_the_device(plan, name, options):
+    strikes, faults = run(partial(scripts.interrupted, **RECORDINGS[name]), plan(name, 1, *options)).result
     assert strikes > 10
     assert faults == []
+
+
+def homes_declared(function):
+    def kernel(method, form, *args, run=_native.host_update, **rule):
+        for place, address in enumerate((args[0][0], *rule["before"][:2]) if "before" in rule else ()):
+            home = (ctypes.c_char * (2 * form[0])).from_address(address)
+            mock_gpu.host_access(torch.frombuffer(home, dtype=torch.uint8), writes=place == 0)
+        run(method, form, *args, **rule)
+
+    with mock.patch.object(_native, "host_update", kernel):
+        return function()
+
+
+def early_and_late(plan, function, name="kernel", stride=1, **gpu):
+    """Gives the counts of updates that were committed and missed. The two runs must agree in every bit."""
+    early, late = (run(function, plan(name, stride, *options), **gpu) for options in (EARLY, ()))
+    np.testing.assert_equal(early.result, late.result)
+    assert late.stats["early_updates"] == 0
+    return early.stats["early_updates"], early.stats["early_updates_missed"]
+
+
+@pytest.mark.parametrize(
+    ("name", "stride", "options"),
+    [
+        ("kernel", 2, {}),
+        ("bfloat16", 1, RECORDINGS["bfloat16"]),
+        ("kernel", 1, {"make": torch.optim.SGD, "lr": 0.01, "momentum": 0.9, "nesterov": True}),
+    ],
+)
+def test_the_host_works_during_backward(plan, name, stride, options):
+    function = partial(homes_declared, partial(scripts.ordinary, **options))
+    assert early_and_late(plan, function, name, stride, schedule=RANDOM) == ((STEPS - 1) * LAYERS // stride, 0)
+
+
+def test_early_kernels_have_their_spares_paid_for(profile, plan):
+    path = plan("kernel", 1, *EARLY)
+    assert json.loads(path.read_text())["host_state_bytes"] == 4 * LAYERS * WEIGHT_BYTES
+    assert subprocess.run(["offplan", "check", path, path.with_suffix(".db")]).returncode == 0
+
+
+@pytest.mark.parametrize("change", scripts.CHANGES)
+def test_a_change_before_the_step_discards_the_hosts_work(plan, change):
+    missed = {"look": 0, "change_rate": LAYERS // 2}.get(change.__name__, 1)
+    counts = early_and_late(plan, partial(scripts.changed, change), overtaking=1)
+    assert counts == ((STEPS - 1) * LAYERS - missed, missed)
+
+
+def test_the_host_stops_trying_while_clipping_fires(plan):
+    bounds = [1e6] * 2 + [1] * 6  # Steps 2, 3 and 6 are tried in vain.
+    counts = early_and_late(plan, partial(scripts.clipping, bounds=bounds), "loose clipping")
+    assert counts == (LAYERS, 3 * LAYERS)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        scripts.busy_loop,
+        scripts.snapshots,
+        scripts.closed,
+        scripts.stepped_on_another_thread,
+        scripts.refused_pinning,
+        partial(scripts.loss_scaling, fused=True),
+    ],
+)
+def test_habits_with_early_kernels(plan, script):
+    early_and_late(plan, script, overtaking=1)

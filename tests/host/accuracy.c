@@ -95,7 +95,8 @@ static off_operands operands_of(arrays *a, size_t number) {
                           &a->gradients,
                           a->masters.wide,
                           a->first.wide,
-                          a->second.wide};
+                          a->second.wide,
+                          NULL};
 }
 
 typedef struct exact {
@@ -221,8 +222,8 @@ static bool convert(off_variant variant, off_dtype from, void *source, off_dtype
     memset(masters, 0, sizeof masters);
     memset(target, 0, (size_t)count * (to == OFF_FLOAT32 ? 4 : 2));
     off_update_rule rule = {.method = OFF_SGD, .lr = -1, .gradient_scale = 1, .step = 1};
-    return off_host_update(&rule, &(off_operands){count, to, from, target, source, masters, NULL, NULL}, variant, 1,
-                           NULL) == OFFRT_OK;
+    return off_host_update(&rule, &(off_operands){count, to, from, target, source, masters, NULL, NULL, NULL}, variant,
+                           1, NULL) == OFFRT_OK;
 }
 
 static bool rounds_right(off_variant variant, off_dtype dtype, uint16_t sign) {

@@ -55,7 +55,7 @@ static void masters_keep_small_steps_and_yield_to_edits(void **state) {
         masters[i] = 77;
     }
     off_update_rule rule = {.method = OFF_SGD, .lr = -0x1p-12, .gradient_scale = 1, .step = 1};
-    off_operands operands = {COUNT, OFF_BFLOAT16, OFF_BFLOAT16, weights, gradients, masters, NULL, NULL};
+    off_operands operands = {COUNT, OFF_BFLOAT16, OFF_BFLOAT16, weights, gradients, masters, NULL, NULL, NULL};
     for (int step = 1; step <= 32; step++) {
         assert_int_equal(off_host_update(&rule, &operands, off_best_variant(), 1, NULL), OFFRT_OK);
         for (int i = 0; step == 30 && i < COUNT; i += 2)
@@ -70,7 +70,7 @@ static void masters_keep_small_steps_and_yield_to_edits(void **state) {
 static void idle_moments_reach_zero(void **state) {
     (void)state;
     float weight = 1, gradient = 0, first = 1.2e-38f, second = 1.176e-38f;
-    off_operands operands = {1, OFF_FLOAT32, OFF_FLOAT32, &weight, &gradient, NULL, &first, &second};
+    off_operands operands = {1, OFF_FLOAT32, OFF_FLOAT32, &weight, &gradient, NULL, &first, &second, NULL};
     assert_int_equal(off_host_update(&adam, &operands, off_best_variant(), 1, NULL), OFFRT_OK);
     assert_true(first == 0 && second == 0 && weight == 1);
 }
@@ -85,7 +85,7 @@ static bool large_update_is_right(int thread_count) {
                           .gradients = memory + LARGE_COUNT,
                           .first_moments = memory + 2 * LARGE_COUNT,
                           .second_moments = memory + 3 * LARGE_COUNT};
-    off_operands small = {1, OFF_FLOAT32, OFF_FLOAT32, &alone[0], &alone[1], NULL, &alone[2], &alone[3]};
+    off_operands small = {1, OFF_FLOAT32, OFF_FLOAT32, &alone[0], &alone[1], NULL, &alone[2], &alone[3], NULL};
     for (int i = 0; i < LARGE_COUNT; i++)
         memory[LARGE_COUNT + i] = 1;
     bool right = true;
@@ -96,6 +96,25 @@ static bool large_update_is_right(int thread_count) {
         right &= memory[i] == alone[0];
     free(memory);
     return right && alone[0] < 0;
+}
+
+static void an_update_into_spares_gives_the_same_and_leaves_its_inputs(void **state) {
+    (void)state;
+    enum { WEIGHTS, MASTERS, FIRST, SECOND, ARRAYS };
+    static float old[ARRAYS][LARGE_COUNT], spares[ARRAYS][LARGE_COUNT], in_place[ARRAYS][LARGE_COUNT];
+    static float gradients[LARGE_COUNT];
+    for (int i = 0; i < LARGE_COUNT; i++)
+        gradients[i] = old[MASTERS][i] = old[FIRST][i] = old[SECOND][i] = (float)(i % 97);
+    memset(old[WEIGHTS], 0x3f, LARGE_COUNT * sizeof(uint16_t));
+    memcpy(in_place, old, sizeof old);
+#define OVER(a, before)                                                                                                \
+    &(off_operands){LARGE_COUNT,  OFF_BFLOAT16, OFF_FLOAT32, (a)[WEIGHTS], gradients,                                  \
+                    (a)[MASTERS], (a)[FIRST],   (a)[SECOND], before}
+    assert_int_equal(off_host_update(&adam, OVER(spares, OVER(old, NULL)), off_best_variant(), 3, NULL), OFFRT_OK);
+    assert_memory_equal(old, in_place, sizeof old);
+    assert_int_equal(off_host_update(&adam, OVER(in_place, NULL), off_best_variant(), 1, NULL), OFFRT_OK);
+#undef OVER
+    assert_memory_equal(spares, in_place, sizeof old);
 }
 
 static void works_where_no_thread_can_start(void **state) {
@@ -152,7 +171,7 @@ static void refuse(off_update_rule rule, off_operands operands, off_variant vari
 static void refuses_what_it_cannot_do(void **state) {
     (void)state;
     float x[4] = {0};
-    off_operands whole = {1, OFF_FLOAT32, OFF_FLOAT32, &x[0], &x[1], NULL, &x[2], &x[3]}, broken = whole;
+    off_operands whole = {1, OFF_FLOAT32, OFF_FLOAT32, &x[0], &x[1], NULL, &x[2], &x[3], NULL}, broken = whole;
     refuse(adam, whole, off_variant_runs_here(OFF_NEON) ? OFF_AVX2 : OFF_NEON, "this processor");
     refuse((off_update_rule){.method = OFF_ADAM}, whole, OFF_SCALAR, "step count");
     broken.second_moments = NULL;
@@ -172,6 +191,7 @@ int main(void) {
         cmocka_unit_test(idle_moments_reach_zero),
         cmocka_unit_test(works_where_no_thread_can_start), /* before any has */
         cmocka_unit_test(any_number_of_threads_updates_each_value_once),
+        cmocka_unit_test(an_update_into_spares_gives_the_same_and_leaves_its_inputs),
         cmocka_unit_test(callers_may_overlap),
         cmocka_unit_test(works_in_a_forked_child),
         cmocka_unit_test(refuses_what_it_cannot_do),

@@ -73,6 +73,29 @@ static void a_host_as_fast_as_the_link_shares_the_work(void **state) {
     off_profile_free(&profile);
 }
 
+static void the_host_works_during_backward_where_it_has_room_for_spares(void **state) {
+    (void)state;
+    off_profile profile = checkpointed_profile(OFF_DEVICE_CUDA, 12, 1, 0);
+    set_link(&profile, OFF_TIER_HOST, 1.0 * OFF_GIB, 1.0 * OFF_GIB, 1);
+    profile.links[OFF_TIER_DISK] = (off_link){0};
+    profile.candidates = calloc((size_t)profile.early_count, sizeof *profile.candidates);
+    assert_non_null(profile.candidates);
+    for (off_candidate *c = profile.candidates; profile.candidate_count < profile.early_count; c++) {
+        *c = profile.early_candidates[profile.candidate_count++];
+        c->way = OFF_BY_KERNEL;
+        c->value_bytes = 4;
+        c->bytes_per_s = 1e10;
+    }
+    off_plan late = must_plan(&profile, OPTIONS(.limit = "16GiB", .host_update = true, SET("early=false")));
+    off_plan early = must_plan(&profile, OPTIONS(.limit = "16GiB", .host_update = true));
+    assert_true(early.predicted_step_s < 0.97 * late.predicted_step_s && count_on_host(&early) && !early.fallback);
+    assert_true(early.host_state_bytes / count_on_host(&early) == 2 * late.host_state_bytes / count_on_host(&late));
+    assert_true(early.host_state_bytes + early.tier_bytes[OFF_TIER_HOST] <= early.host_limit_bytes);
+    off_plan_free(&late);
+    off_plan_free(&early);
+    off_profile_free(&profile);
+}
+
 static void assert_stays_exact(off_profile profile, off_planner_options options, const char *reason) {
     off_plan plan = must_plan(&profile, options);
     assert_true(count_on_host(&plan) == 0 && plan.host_state_bytes == 0 && plan.master == OFF_NO_MASTER);
@@ -218,6 +241,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_fast_host_shortens_the_step_at_the_same_limit),
         cmocka_unit_test(a_host_as_fast_as_the_link_shares_the_work),
+        cmocka_unit_test(the_host_works_during_backward_where_it_has_room_for_spares),
         cmocka_unit_test(without_a_gain_the_plan_is_exact_and_says_why),
         cmocka_unit_test(state_on_the_host_counts_against_its_limit),
         cmocka_unit_test(the_host_makes_a_lower_limit_possible),

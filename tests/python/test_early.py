@@ -1,5 +1,8 @@
 """Updates that run during backward, and that `step` commits only if nothing has changed since."""
 
+import functools
+import sys
+
 import pytest
 import torch
 from harness import DEVICE, FORCED, MIB, Stages, assert_on_plan, execute
@@ -100,6 +103,16 @@ def another_pass(model, optimizer):
     model(batch(99)).backward()
 
 
+def wrap_again(model, optimizer):
+    old = model.head.weight
+    new = model.head.weight = optimizer.param_groups[0]["params"][-1] = nn.Parameter(old.data)
+    new.grad, optimizer.state[new] = old.grad, optimizer.state.pop(old)
+
+
+def list_twice(model, optimizer):
+    optimizer.param_groups[0]["params"].append(model.head.weight)
+
+
 def step_twice(model, optimizer):
     optimizer.step()
 
@@ -117,7 +130,15 @@ def recorded(folder):
 
 @pytest.mark.parametrize(
     ("change", "missed"),
-    [*((one, 1) for one in OF_ONE), (export_weight, 3), (change_rate, LARGE), (another_pass, LARGE), (step_twice, 0)],
+    [
+        *((one, 1) for one in OF_ONE),
+        (export_weight, 3),
+        (change_rate, LARGE),
+        (another_pass, LARGE),
+        (step_twice, 0),
+        (wrap_again, 1),
+        (list_twice, 2 * LARGE),
+    ],
 )
 def test_a_change_before_the_step_discards_what_it_concerns(recorded, change, missed):
     def script(see):
@@ -129,6 +150,39 @@ def test_a_change_before_the_step_discards_what_it_concerns(recorded, change, mi
     run = recorded.run(script)
     assert run.seen == execute(script).seen
     assert run.stats["early_updates_missed"] == missed
+
+
+def on_entering(names, action):
+    """As a signal handler would, at the first call of such a function."""
+
+    def watch(frame, event, _):
+        if event == "call" and frame.f_code.co_name in names:
+            sys.setprofile(None)
+            action()
+
+    sys.setprofile(watch)
+
+
+@pytest.mark.cpu_only
+def test_a_handlers_exception_reaches_the_script(recorded):
+    def preempt():
+        raise RuntimeError("preempted")
+
+    def script(see):
+        with pytest.raises(RuntimeError, match="preempted"):
+            train(see, Net(), after=lambda step: step == LATE and on_entering(["_single_tensor_adam"], preempt))
+
+    assert recorded.run(script).seen == execute(script).seen
+
+
+def test_a_handlers_write_just_before_the_commit_stands(recorded):
+    def script(see):
+        model = Net()
+        write = functools.partial(model.head.weight.data.fill_, 5)
+        train(lambda *_: None, model, before=lambda step: step == STEPS - 1 and on_entering(["commit", "adam"], write))
+        see(float(model.head.weight.detach().mean().round()))
+
+    assert recorded.run(script).seen == execute(script).seen
 
 
 def test_a_step_that_is_left_out_changes_nothing(recorded):

@@ -1,9 +1,12 @@
 """The peak around the logits of a large vocabulary."""
 
+import contextlib
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import MIB, assert_on_plan
+from harness import DEVICE, MIB, assert_on_plan, placed
 from models import batch, train
 from torch import nn
 
@@ -67,6 +70,11 @@ def as_an_export(kept, scores):
     return scores
 
 
+def as_a_storage(kept, scores):
+    scores.register_hook(lambda gradient: kept.append(gradient.untyped_storage()))
+    return scores
+
+
 def after_the_node(kept, scores):
     scores.grad_fn.register_hook(lambda _, gradients: kept.append(gradients[0].clone()))
     return scores
@@ -80,11 +88,28 @@ def for_another_node(kept, scores):
     return scores + late
 
 
-def test_a_gradient_that_anyone_else_can_reach_is_not_overwritten(stages):
+def read_locals(frame, event, _):
+    len(frame.f_locals)
+
+
+def interrupt(frame, event, _):
+    if frame.f_code.co_name == "_engine_run_backward":
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("tracer", [read_locals, interrupt])
+def test_a_gradient_that_anyone_else_can_reach_is_not_overwritten(stages, tracer):
     def script(see):
-        kept, ways = [], [in_a_list, as_a_view, as_an_export, after_the_node, for_another_node]
-        talk(see, lambda logits, tokens: F.nll_loss(ways.pop()(kept, logits.float().log_softmax(-1)), tokens))
-        see(kept)
+        kept, ways = [], [as_a_storage, as_a_view, as_an_export, after_the_node, for_another_node, in_a_list]
+        model = placed(Talker())
+        loss = model(batch(0, TOKENS))
+        sys.settrace(tracer)
+        with contextlib.suppress(KeyboardInterrupt):
+            loss.backward()
+        sys.settrace(None)
+        model.finish = lambda logits, tokens: F.nll_loss(ways.pop()(kept, logits.float().log_softmax(-1)), tokens)
+        train(see, model, data=lambda step: batch(step, TOKENS), steps=len(ways))
+        see(kept[:-1], torch.empty(0, device=DEVICE).set_(kept[-1]))
 
     stages.record(talk, 1)
     stages.generate("100%")

@@ -160,6 +160,35 @@ def test_other_random_numbers_in_the_repeat(stages):
     assert reused_products(stages, noisy, preserve_rng_state=False)[0] == 2 * STEPS
 
 
+def test_numbers_that_are_drawn_on_the_cpu_for_a_tensor_elsewhere(stages):
+    def noisy(model, x):
+        return two_layers(model, x + torch.rand_like(x, device="cpu").to(DEVICE) if model.step >= LATE else x + 0)
+
+    assert reused_products(stages, noisy, preserve_rng_state=False)[0] == 4 * LATE
+
+
+@pytest.mark.cpu_only
+def test_a_kernel_that_rounds_differently_without_gradients(stages):
+    def recurrent(model, x):
+        weights, state = torch.linspace(-0.1, 0.1, 4 * WIDTH**2).view(-1, WIDTH), x.new_zeros(1, 8, WIDTH)
+        if model.step >= LATE:
+            arguments = [weights * 1, weights * 2, x.new_zeros(4 * WIDTH), x.new_ones(4 * WIDTH)]
+            x = torch.lstm(x.view(20, 8, -1) * 1, (state, state + 1), arguments, True, 1, 0.0, True, False, False)[0]
+        return two_layers(model, x.reshape(-1, WIDTH))
+
+    assert reused_products(stages, recurrent, True)[0] == 4 * LATE
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_kernel_that_asks_for_pointers_within_a_parallel_loop(stages, reentrant):
+    def aligned(model, x):
+        y = two_layers(model, x)
+        return y + F.ctc_loss(y.view(20, 8, -1).log_softmax(-1), torch.ones(8, 5).long(), [20] * 8, [5] * 8) / 100
+
+    assert reused_products(stages, aligned, reentrant)[0] == 4 * STEPS
+
+
 def test_nested_and_selective_checkpoints_and_a_graph_that_is_kept(stages):
     def script(see):
         selective = functools.partial(checkpoints.create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])

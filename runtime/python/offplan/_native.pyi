@@ -209,8 +209,9 @@ class Engine:
         """This and the next are those of runtime/core/early.h."""
 
     def pass_place(self, giver: Block, taker: Block, /) -> None: ...
-    def exchange(self, first: Block, second: Block, /) -> None:
-        """Their storages swap their memory, and with it all that the engine knows of them."""
+    def exchange(self, pairs: list[tuple[Block, Block]], /) -> bool:
+        """The storages of each swap their memory, and with it all that the engine knows of them. None does if any first
+        one has lost its number."""
 
     def saves_in_backward(self) -> bool: ...
     def may_overlap(self, kind: int, label: str, open_ticks: int, /) -> bool:
@@ -367,7 +368,8 @@ def unmap_unchanged(address: int, size: int, /) -> None:
 def host_update(
     method: int, form: tuple[int, int, int], addresses: tuple[int, ...], threads: int, /, **rule: object
 ) -> None:
-    """Runs a kernel. The form and the five addresses are an off_operands, and the rule an off_update_rule."""
+    """Runs a kernel. The form and the five addresses are an off_operands, and the rule an off_update_rule. It may
+    have five more addresses, as `before`."""
 
 def host_variant() -> str: ...
 def host_calibrate(threads: int, /) -> float: ...
@@ -379,6 +381,26 @@ def host_reach(engine: Engine, handle: int, fence: int, /) -> tuple[int, int]:
 
 def is_idle(engine: Engine, handle: int, /) -> bool:
     """Whether neither the latest tick nor the plan wants the buffer on the device now."""
+
+def host_is_due(engine: Engine, handle: int, /) -> bool:
+    """Whether the plan has the host start on this gradient now."""
+
+def current_home(engine: Engine, handle: int, /) -> int:
+    """For a buffer that is unwritten: a pinned home that has its values at the next sign, or 0."""
+
+def take_spare(engine: Engine, handle: int, spare: bytearray, /) -> int:
+    """Puts a second home for the buffer into `spare`, which is empty, and gives its address. 0 if there is no room."""
+
+def change_home(engine: Engine, handle: int, spare: bytearray, /) -> None:
+    """A buffer that is away moves to that home, and leaves its own there."""
+
+def give_spare(engine: Engine, handle: int, spare: bytearray, /) -> None: ...
+def post_sign(engine: Engine, /) -> tuple[int, int]:
+    """Follows all compute and stores so far. It must be awaited once, on any thread, before the engine is closed."""
+
+def await_sign(sign: tuple[int, int], /) -> None: ...
+def swap_storages(pairs: list[tuple[UntypedStorage, UntypedStorage]], /) -> bool:
+    """Each two of the CPU's swap their memory. None do if any first one has lost its number."""
 
 def next_operation(engine: Engine, /) -> str | None:
     """The label of the tick that the plan expects next, if that is an operation."""

@@ -126,7 +126,7 @@ class Feature:
         """Of a CUDA graph, while the ticker is paused."""
 
     def on_restore(self) -> None:
-        """Every buffer has come back to the device."""
+        """The plan is about to lose its force."""
 
     def close(self) -> None: ...
 

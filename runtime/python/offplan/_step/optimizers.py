@@ -57,6 +57,8 @@ def can_slice(update: Update) -> bool:
     if not _torch.is_pytorchs_own(update.own_step, optimizer):
         return False
     parameters = parameters_of(optimizer)
+    if len(set(map(id, parameters))) < len(parameters):  # Kernels for lists interleave the two updates of such a one.
+        return False
     if type(optimizer) in REDUCING and any(map(parallel.is_distributed, parameters)):
         return False
     return all(not p.is_cuda or (p.layout == torch.strided and is_dense(p)) for p in map(_torch.local, parameters))

@@ -143,8 +143,8 @@ class Ticker(_native.Pacer[Buffer]):
         """Brings every tensor back to the device."""
         self.end_pause()
         self.restored = True
-        self.call(self.buffers.bring_back)
         self.features.tell(Feature.on_restore)
+        self.call(self.buffers.bring_back)
 
     # ---- Buffers ----
 

@@ -81,7 +81,8 @@ def rule_for(name: str, overload: str) -> Rule:
         return Rule(TRANSPARENT)
     written = [at for at, argument in enumerate(arguments) if argument.is_write]
     writes_lists = any(isinstance(arguments[at].type, _C.ListType) for at in written)
-    if writes_lists or torch.Tag.nondeterministic_bitwise in tags or len(arguments) > 64:
+    asks_for_grad_mode = "rnn" in name  # And rounds differently without it.
+    if writes_lists or asks_for_grad_mode or torch.Tag.nondeterministic_bitwise in tags or len(arguments) > 64:
         return Rule(OPAQUE)
     names = [argument.name for argument in arguments]
     # In training, a batch norm's results do not depend on the statistics that it keeps.

@@ -82,9 +82,8 @@ class Region(_native.Lineage):
     def vouch_for(self, storage: UntypedStorage) -> bool:
         return numbers.mark(storage, self.ticker.buffers)
 
-    def random_states(self, on_gpu: bool) -> list[Tensor]:
-        generators = [*(() if on_gpu else (torch.default_generator,)), *torch.cuda.default_generators]
-        return [generator.get_state() for generator in generators]
+    def random_states(self) -> list[Tensor]:
+        return [generator.get_state() for generator in (torch.default_generator, *torch.cuda.default_generators)]
 
     # ---- The two passes ----
 

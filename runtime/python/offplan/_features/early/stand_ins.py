@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from offplan import _torch
-from offplan._features.early.inputs import Job
 from offplan._memory import reads
 from offplan._memory.buffers import PINNED, Buffer
 from offplan._memory.registry import Registry
+from offplan._step.forecast import Job
 from offplan._step.optimizers import state_of
 
 
@@ -36,21 +36,6 @@ class StandIn:
 
     def is_apart(self) -> bool:
         return self.old is None or self.new is not None
-
-    def may_commit(self) -> bool:
-        """It closes the gate."""
-        if self.old is None or self.new is None:
-            return self.old is None
-        return self.old.snapshot() is None and not (self.old.inspect() | self.new.inspect()) & PINNED
-
-    def commit(self) -> None:
-        """A large one."""
-        assert self.old is not None and self.new is not None
-        self.buffers.engine.exchange(self.old, self.new)
-        self.buffers.remove(self.new)
-        self.new = None
-        for _ in range(_torch.version_of(self.tensor) - self.first_version):
-            torch.autograd.graph.increment_version(self.original)
 
     def discard(self) -> None:
         if self.new is not None and self.new.handle:
@@ -101,6 +86,20 @@ class Draft:
         weights.grad = None
         return spared and self.given == [(key, id(value)) for key, value in self.state.items()]
 
+    def exchange(self, buffers: Registry) -> bool:
+        """Commits all the large ones, or none. Inspecting them closes the gate."""
+        large = [(one, one.old, one.new) for one in self.stand_ins if one.old is not None and one.new is not None]
+        if any(old.snapshot() is not None or (old.inspect() | new.inspect()) & PINNED for _, old, new in large):
+            return False
+        if not buffers.engine.exchange([(old, new) for _, old, new in large]):
+            return False
+        for one, _, new in large:
+            buffers.remove(new)
+            one.new = None
+            for _ in range(_torch.version_of(one.tensor) - one.first_version):
+                torch.autograd.graph.increment_version(one.original)
+        return True
+
     def discard(self) -> None:
         while self.stand_ins:
             self.stand_ins.pop().discard()
@@ -111,11 +110,7 @@ def can_stand_in(tensor: Tensor, buffers: Registry) -> bool:
     return _torch.is_small(tensor) if buffer is None else not buffer.away
 
 
-def commit(drafts: Sequence[Draft]) -> None:
-    stand_ins = [stand_in for draft in drafts for stand_in in draft.stand_ins]
-    small = [stand_in for stand_in in stand_ins if stand_in.old is None]
+def copy_small(drafts: Sequence[Draft]) -> None:
+    small = [stand_in for draft in drafts for stand_in in draft.stand_ins if stand_in.old is None]
     if small:
         _torch.foreach_copy([one.original for one in small], [one.tensor for one in small])
-    for stand_in in stand_ins:
-        if stand_in.old is not None:
-            stand_in.commit()

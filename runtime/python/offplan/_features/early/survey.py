@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from offplan import _torch
-from offplan._features.early.inputs import Forecast, Inputs, Job, is_one, jobs_of
 from offplan._memory.buffers import Buffer
 from offplan._step.features import Call, Feature, Member, Result, Update
+from offplan._step.forecast import Forecast, Inputs, Job, is_one, jobs_of
 from offplan._step.operations import Operations, is_scaling
 from offplan._step.optimizers import state_of
 

@@ -6,6 +6,7 @@ only if all its inputs are still the same, so a guess costs time and never a res
 
 from __future__ import annotations
 
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,16 +16,18 @@ from torch import Tensor
 
 from offplan import _torch
 from offplan._features.early import stand_ins
-from offplan._features.early.inputs import Forecast, Inputs, describe_factor, is_one, jobs_of
 from offplan._features.early.stand_ins import Draft
 from offplan._memory.buffers import Buffer
 from offplan._step.features import Call, Feature, Result, Update
+from offplan._step.forecast import Forecast, Inputs, Score, describe_factor, is_one, jobs_of
 from offplan._step.operations import Operations, is_scaling
 from offplan._step.optimizers import step_on
 
-# A step in which more than this share of the updates is missed goes on with the fallback, and counts as a failure.
-MOST_MISSED = 1 / 4
-LONGEST_REST = 256  # In steps.
+
+def is_the_optimizers(error: Exception) -> bool:
+    """The script's own step will raise that again, if it is due. Any other may come from a signal handler."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return str(frame.f_globals.get("__name__")).startswith(("torch.optim.", "offplan._features.early."))
 
 
 class EarlyUpdates(Feature):
@@ -32,9 +35,7 @@ class EarlyUpdates(Feature):
         self.operations, self.ticker = operations, operations.ticker
         self.forecast = Forecast(self.ticker)
         self.drafts: dict[Buffer, Draft] = {}
-        self.due = self.done = 0  # In this step.
-        self.falls_back = False
-        self.rest = self.next_rest = 0
+        self.score, self.falls_back = Score(), False
         self.neutral_factor: tuple[int, object] = -1, None  # The call that had it, and what it was.
 
     # ---- In backward ----
@@ -43,7 +44,7 @@ class EarlyUpdates(Feature):
         due = self.ticker.engine.early_now() if self.forecast.known and self.ticker.attends() else ()
         if not due:
             return
-        self.due += len(due)
+        self.score.due += len(due)
         inputs = Inputs(self.ticker)
         jobs = {one: job for one in due if one not in self.drafts and (job := self.forecast.job_for(one))}
         drafts = {one: Draft(job, known) for one, job in jobs.items() if (known := inputs.of(job)) is not None}
@@ -54,8 +55,9 @@ class EarlyUpdates(Feature):
             self.drafts |= {
                 one: drafts.pop(one) for one in list(drafts) if drafts[one].stand_ins and drafts[one].is_whole()
             }
-        except (RuntimeError, ValueError, TypeError, LookupError):  # If the script's own step raises it too, it will.
-            pass
+        except Exception as error:
+            if not is_the_optimizers(error):
+                raise
         finally:
             self.discard(drafts)
 
@@ -116,15 +118,15 @@ class EarlyUpdates(Feature):
                 self.ticker.call(self.commit, fit, committed)
         finally:
             self.discard(drafts)
-        self.done += len(committed)
-        if not self.due or self.due - self.done - len(self.drafts) > MOST_MISSED * self.due:
+        self.score.done += len(committed)
+        if not self.score.due or self.score.has_failed(len(self.drafts)):
             self.discard(self.drafts)
             self.fall_back(True)
         return committed
 
     def commit(self, drafts: list[Draft], committed: set[int]) -> None:
-        drafts = [draft for draft in drafts if all(one.may_commit() for one in draft.stand_ins)]
-        stand_ins.commit(drafts)
+        drafts = [draft for draft in drafts if draft.exchange(self.ticker.buffers)]
+        stand_ins.copy_small(drafts)
         committed.update(id(draft.job.parameter) for draft in drafts)
 
     def fall_back(self, wanted: bool) -> None:
@@ -134,15 +136,9 @@ class EarlyUpdates(Feature):
             self.ticker.follow_engine()
 
     def on_step_end(self) -> None:
-        """Each failure doubles the number of steps for which the fallback stays, and each success lowers it again."""
         self.close()
-        self.ticker.tally.update(early_updates=self.done, early_updates_missed=self.due - self.done)
-        if self.due - self.done > MOST_MISSED * self.due:
-            self.rest, self.next_rest = self.next_rest, min(2 * self.next_rest + 2, LONGEST_REST)
-        else:
-            self.rest, self.next_rest = max(self.rest - 1, 0), self.next_rest * 3 // 4 if self.due else self.next_rest
-        self.due = self.done = 0
-        self.fall_back(self.rest > 0)
+        self.score.end_step(self.ticker)
+        self.fall_back(self.score.rest > 0)
 
     def before_call(self, call: Call) -> None:
         """Another pass would fetch the old weights."""

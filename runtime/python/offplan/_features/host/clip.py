@@ -11,6 +11,7 @@ import torch
 
 from offplan import _native
 from offplan._features.host import memory
+from offplan._features.host.early import EarlyKernels
 from offplan._memory.buffers import GRADIENT
 from offplan._step.features import Result
 from offplan._step.operations import Operations, is_scaling
@@ -18,8 +19,8 @@ from offplan._torch import leaves
 
 
 class Clipper:
-    def __init__(self, operations: Operations, names: Collection[str]) -> None:
-        self.ticker, self.operations, self.names = operations.ticker, operations, names
+    def __init__(self, operations: Operations, names: Collection[str], early: EarlyKernels) -> None:
+        self.ticker, self.operations, self.names, self.early = operations.ticker, operations, names, early
         self.fence, self.call = memory.Fence(), -1  # The parts of one `foreach` call share a fence.
 
     def performs(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Result | None:
@@ -42,6 +43,7 @@ class Clipper:
             return func(*args)
         if self.call != self.operations.calls:
             self.fence, self.call = memory.Fence(), self.operations.calls
+        self.early.start()
         self.scale(on_host, self.fence.number(args[1]))
         if on_device:
             func(on_device, args[1])
@@ -50,5 +52,6 @@ class Clipper:
     def scale(self, gradients: Sequence[Any], factor: float) -> None:
         for gradient in gradients:
             if factor != 1:  # As it is whenever the norm is within its bound.
+                self.early.discard()
                 memory.work_on(self.ticker, self.fence, [gradient], 1, lambda values: values.mul_(factor))
             torch.autograd.graph.increment_version(gradient)

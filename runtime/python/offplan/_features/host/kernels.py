@@ -39,23 +39,37 @@ def has_kernel(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -
     return parameter.dtype in DTYPES and gradient.dtype in DTYPES and (usable or not state)
 
 
+def addresses_of(*arrays: Tensor | None) -> tuple[int, ...]:
+    """Of weights, gradients, masters and any moments."""
+    return tuple(0 if array is None else memory.address_of(array) for array in (*arrays, None, None)[:5])
+
+
+def form_of(weights: Tensor, gradients: Tensor) -> tuple[int, int, int]:
+    return weights.numel(), DTYPES[weights.dtype], DTYPES[gradients.dtype]
+
+
 def run(
     method: int, weights: Tensor, gradients: Tensor, master: Tensor | None, moments: Sequence[Tensor], **rule: Any
 ) -> None:
     """On CPU tensors that are laid out alike."""
-    arrays = (weights, gradients, master, *moments, None, None)[:5]
-    addresses = tuple(0 if array is None else array.data_ptr() for array in arrays)
-    form = weights.numel(), DTYPES[weights.dtype], DTYPES[gradients.dtype]
-    _native.host_update(method, form, addresses, torch.get_num_threads(), **rule)
+    for moment in moments:
+        _torch.unwatch(moment.untyped_storage())
+    addresses = addresses_of(weights, gradients, master, *moments)
+    _native.host_update(method, form_of(weights, gradients), addresses, torch.get_num_threads(), **rule)
+
+
+def is_fit(array: object, parameter: Tensor) -> bool:
+    """Whether the kernel can take it as a moment or a master."""
+    if not isinstance(array, Tensor) or not array.is_cpu:
+        return False
+    return array.dtype == torch.float32 and _torch.is_regular(array) and same_layout(array, parameter)
 
 
 def _fitted(array: Tensor | None, parameter: Tensor) -> Tensor:
     """What the kernel can take, with the values of `array` if there is one."""
     if array is None:
         return memory.zeros(parameter, torch.float32)
-    if array.dtype == torch.float32 and _torch.is_regular(array) and same_layout(array, parameter):
-        return array
-    return memory.zeros(parameter, torch.float32).copy_(array)
+    return array if is_fit(array, parameter) else memory.empty(parameter, torch.float32).copy_(array)
 
 
 def _adam_rule(fence: Fence, group: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
@@ -76,6 +90,16 @@ def _sgd_rule(group: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def rule_for(fence: Fence, method: int, group: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    rule = _adam_rule(fence, group, state) if method == ADAM else _sgd_rule(group, state)
+    lr, weight_decay = fence.number(group["lr"]), fence.number(group["weight_decay"])
+    return {**rule, "lr": lr, "weight_decay": weight_decay, "maximize": group["maximize"]}
+
+
+def moments_for(method: int, group: dict[str, Any]) -> tuple[str, ...]:
+    return MOMENTS[method] if method == ADAM or group["momentum"] else ()
+
+
 def update(
     ticker: Ticker, fence: Fence, optimizer: Optimizer, group: dict[str, Any], parameter: Tensor, lodging: Lodging
 ) -> None:
@@ -84,13 +108,9 @@ def update(
     if overflowed is not None and fence.number(overflowed):
         return
     method, state = METHODS[type(optimizer)], optimizer.state.get(parameter) or {}
-    rule = _adam_rule(fence, group, state) if method == ADAM else _sgd_rule(group, state)
-    rule.update(
-        lr=fence.number(group["lr"]), weight_decay=fence.number(group["weight_decay"]), maximize=group["maximize"]
-    )
+    rule = rule_for(fence, method, group, state)
     rule["scale"] = 1 if loss_scale is None else 1 / fence.number(loss_scale)
-    keys = MOMENTS[method] if method == ADAM or group["momentum"] else ()
-    moments = {key: _fitted(state.get(key), parameter) for key in keys}
+    moments = {key: _fitted(state.get(key), parameter) for key in moments_for(method, group)}
     if parameter.dtype != torch.float32:
         reusable = lodging.master is not None and lodging.master.shape == parameter.shape
         lodging.master = _fitted(lodging.master if reusable else None, parameter)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import mmap
 from collections.abc import Callable, Sequence
@@ -14,25 +13,39 @@ from offplan import _native, _torch
 from offplan._step.ticks import Ticker
 from offplan._torch import is_regular
 
+_libc = ctypes.CDLL(None)
+
 
 def is_cpu(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def zeros(like: Tensor, dtype: torch.dtype) -> Tensor:
+def empty(like: Tensor, dtype: torch.dtype) -> Tensor:
     """Laid out as `like` is, and in huge pages, which are much cheaper to touch for the first time."""
-    size = like.numel() * dtype.itemsize
-    if size < _native.MIN_BYTES or not is_regular(like):
-        return torch.zeros_like(like, dtype=dtype, device="cpu")
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).as_strided(like.shape, like.stride())
+    tensor = torch.empty_like(like, dtype=dtype, device="cpu")
+    if is_regular(tensor) and tensor.nbytes >= _native.MIN_BYTES:
+        start = address_of(tensor) + -address_of(tensor) % mmap.PAGESIZE
+        length = address_of(tensor) + tensor.nbytes - start
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def zeros(like: Tensor, dtype: torch.dtype) -> Tensor:
+    return empty(like, dtype).zero_()
+
+
+def offset_of(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
+def address_of(tensor: Tensor) -> int:
+    """It leaves a mark as it is."""
+    return _native.peek(_torch.storage_key(tensor))[0] + offset_of(tensor)
 
 
 def to_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     tensor = tensor.detach()
-    return zeros(tensor, dtype).copy_(tensor) if is_regular(tensor) else tensor.to("cpu", dtype, copy=True)
+    return empty(tensor, dtype).copy_(tensor) if is_regular(tensor) else tensor.to("cpu", dtype, copy=True)
 
 
 def to_device(tensor: Tensor, where: torch.device, dtype: torch.dtype) -> Tensor:
@@ -67,7 +80,7 @@ def home_of(ticker: Ticker, fence: Fence, tensor: Tensor) -> Tensor | None:
     if not address:
         return None
     values = torch.frombuffer((ctypes.c_char * buffer.size).from_address(address + buffer.skew), dtype=torch.uint8)
-    start = int(tensor.storage_offset()) * tensor.element_size()
+    start = offset_of(tensor)
     return values[start : start + tensor.nbytes].view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
 

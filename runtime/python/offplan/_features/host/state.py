@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -52,6 +52,7 @@ def follows_dtype(value: Tensor, key: object, parameter: Tensor) -> bool:
 class Lodging:
     dtype: torch.dtype  # In which the host works. State of this dtype has the parameter's on the device.
     master: Tensor | None = None
+    spares: dict[str, Tensor] = field(default_factory=dict)  # What an early update writes to.
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Carries out a plan's updates on the host.
 
-Everything happens inside the optimizer's `step`, on the thread that called it. So nothing is ever pending, and the
-script finds weights and state as it would without us, except that the state is on the CPU.
+Whatever the script can see happens inside the optimizer's `step`, on the thread that called it. So nothing is pending,
+and it finds weights and state as it would without us, except that the state is on the CPU.
 """
 
 from __future__ import annotations
@@ -18,11 +18,14 @@ from offplan import _native
 from offplan._features.host import kernels
 from offplan._features.host.clip import Clipper
 from offplan._features.host.copies import Loan
+from offplan._features.host.early import EarlyKernels
 from offplan._features.host.memory import Fence
 from offplan._features.host.state import HostState, disguise
 from offplan._features.host.survey import BY_KERNEL, BY_SLICE, way_for
+from offplan._memory.buffers import Buffer
 from offplan._memory.devices import say
-from offplan._step.features import OPERATION, UPDATE, Feature, Member, Result, Update
+from offplan._step.features import OPERATION, UPDATE, Call, Feature, Member, Result, Update
+from offplan._step.forecast import Job
 from offplan._step.optimizers import is_trained, members_of, step_on
 from offplan._step.updates import Updater
 from offplan._torch import patches
@@ -35,7 +38,9 @@ class HostUpdates(Updater, Feature):
     def __init__(self, updater: Updater, names: Sequence[str], master: str) -> None:
         super().__init__(updater.operations, updater.check)
         self.names, self.master = frozenset(names), MASTER_DTYPES.get(master)
-        self.state, self.clipper = HostState(self.ticker.buffers), Clipper(self.operations, self.names)
+        self.state = HostState(self.ticker.buffers)
+        self.early = EarlyKernels(self.ticker, self.state)
+        self.clipper = Clipper(self.operations, self.names, self.early)
         self.loans: dict[Tensor, Loan] = {}
         self.borrowers: list[Optimizer] = []
         self.fence = Fence()  # For the slices of one step, between which only PyTorch's own optimizer runs.
@@ -49,6 +54,16 @@ class HostUpdates(Updater, Feature):
 
     def performs(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Result | None:
         return self.clipper.performs(function, args, kwargs)
+
+    def on_gradient(self, parameter: Tensor, buffer: Buffer) -> None:
+        self.early.on_gradient(parameter, buffer)
+
+    def before_call(self, call: Call) -> None:
+        self.early.discard()
+
+    def on_step_end(self) -> None:
+        self.early.discard()
+        self.early.score.end_step(self.ticker)
 
     def runs(self, update: Update) -> Result:
         try:
@@ -68,14 +83,17 @@ class HostUpdates(Updater, Feature):
 
     def on_restore(self) -> None:
         """Within an update, the state waits for its end."""
+        self.early.discard()
         for optimizer in () if self.busy else list(self.state.lodgings):
             self.state.withdraw(optimizer, members_of(optimizer))
 
     def close(self) -> None:
+        self.early.discard()
+        self.early.worker.shutdown()
         self.patches.close()
 
     def step_in_slices(self, update: Update) -> None:
-        optimizer = update.optimizer
+        optimizer, jobs = update.optimizer, self.early.jobs_at(update)
         for label, members in self.slices(optimizer):
             on_device, by_kernel, by_copies = self.divide(optimizer, members)
             parameters = [parameter for _, parameter in on_device]
@@ -84,7 +102,7 @@ class HostUpdates(Updater, Feature):
             if on_device or not members:
                 step_on(update, on_device)
             self.adopt_state(optimizer, parameters)
-            self.update(update, by_kernel, by_copies)
+            self.update(update, by_kernel, by_copies, jobs)
 
     def step_whole(self, update: Update) -> Any:
         try:
@@ -152,13 +170,16 @@ class HostUpdates(Updater, Feature):
         widens = self.master is not None and self.master.itemsize > parameter.element_size()
         return self.master if widens and self.master is not None else parameter.dtype
 
-    def update(self, update: Update, by_kernel: Sequence[Member], by_copies: Sequence[Member]) -> None:
+    def update(
+        self, update: Update, by_kernel: Sequence[Member], by_copies: Sequence[Member], jobs: dict[Buffer, Job]
+    ) -> None:
         """The host's part of a slice."""
         optimizer = update.optimizer
         for group, parameter in by_kernel:
             with torch.no_grad():
                 lodging = self.state.lodge(optimizer, parameter, parameter.dtype, torch.float32)
-                kernels.update(self.ticker, self.fence, optimizer, group, parameter, lodging)
+                if not self.early.commits(parameter, jobs, lodging):
+                    kernels.update(self.ticker, self.fence, optimizer, group, parameter, lodging)
             disguise(optimizer.state.get(parameter), True)
         if not by_copies:
             return

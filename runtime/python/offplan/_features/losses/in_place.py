@@ -35,7 +35,7 @@ class InPlace(Feature):
 
     def before_backward(self) -> None:
         """Not sooner, since it would start autograd's threads."""
-        if InPlace.unshared is None:
+        if not isinstance(InPlace.unshared, tuple):
             self.ticker.call(differentiate_sample)
 
     def may_overwrite(self, gradient: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> bool:
@@ -45,7 +45,10 @@ class InPlace(Feature):
             return False
         if not all(_torch.is_plain(tensor) and tensor.is_contiguous() for tensor in (gradient, output)):
             return False
-        storage = gradient.untyped_storage()
+        storage, control = gradient.untyped_storage(), (empty := gradient.new_empty(0)).untyped_storage()
+        if sys.getrefcount(storage) != sys.getrefcount(control):
+            return False
+        del empty
         is_alone = _torch.tensor_count(_torch.key_of(storage)) == 1 and not exports.may_change_unseen(storage)
         fits = storage.nbytes() == gradient.nbytes >= _native.MIN_BYTES and gradient.dtype == output.dtype == dtype
         if not (is_alone and fits and storage.resizable() and dim in (-1, gradient.dim() - 1)):
@@ -73,14 +76,19 @@ def differentiate_sample() -> None:
     with _torch.out_of_all_modes(), torch.enable_grad(), _torch.saved_tensor_hook(Tensor.detach):
         sample = torch.zeros(1, 2, dtype=torch.float32, device="cpu", requires_grad=True)
         loss = torch.nn.functional.cross_entropy(sample, torch.zeros(1, dtype=torch.int64, device="cpu"))
-        InPlace.unshared = threading.get_ident()
-        torch.autograd.grad(loss, sample)
+        try:
+            InPlace.unshared = threading.get_ident()
+            torch.autograd.grad(loss, sample)
+        finally:
+            InPlace.unshared = InPlace.unshared if isinstance(InPlace.unshared, tuple) else None
     _torch.set_forward_node(node)
 
 
 def overwriting(proceed: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(keys: torch.DispatchKeySet, gradient: Tensor, /, *args: Any) -> Any:
-        feature, references = InPlace.current, (_torch.use_count(gradient), sys.getrefcount(gradient))
+        """A debugger adds as many references to one argument as to another."""
+        feature = InPlace.current
+        references = _torch.use_count(gradient), sys.getrefcount(gradient) - sys.getrefcount(keys)
         if InPlace.unshared == threading.get_ident():
             InPlace.unshared = references
         if feature is not None and references == InPlace.unshared and feature.may_overwrite(gradient, *args):

@@ -1,4 +1,5 @@
-"""All that a parameter's update depends on. If that is the same at `step` as it was earlier, so is the result."""
+"""What updates ahead of the script's call need: which are coming, and all that each depends on. If that is the same at
+`step` as it was earlier, so is the result."""
 
 from __future__ import annotations
 
@@ -20,6 +21,9 @@ from offplan._step.ticks import Ticker
 from offplan._torch import ranks, settings
 
 SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
+# A step in which more than this share of the updates is missed counts as a failure.
+MOST_MISSED = 1 / 4
+LONGEST_REST = 256  # In steps.
 
 
 class UnknownError(Exception):
@@ -98,7 +102,8 @@ class Inputs:
         except UnknownError:
             return None
         is_alone = _torch.gradient_hook_count(parameter) <= 1
-        return (id(optimizer), self.conditions, self.groups[id(group)], list(state), own) if is_alone else None
+        objects = [id(value) for value in (optimizer, parameter, *state.values()) if not isinstance(value, Number)]
+        return (objects, self.conditions, self.groups[id(group)], list(state), own) if is_alone else None
 
 
 class Forecast:
@@ -120,3 +125,22 @@ class Forecast:
 
     def forget_jobs(self) -> None:
         self.jobs = None
+
+
+class Score:
+    """Each failure doubles the number of steps for which nothing is tried, and each success lowers it again."""
+
+    def __init__(self) -> None:
+        self.due = self.done = 0  # In this step.
+        self.rest = self.next_rest = 0
+
+    def has_failed(self, pending: int = 0) -> bool:
+        return self.due - self.done - pending > MOST_MISSED * self.due
+
+    def end_step(self, ticker: Ticker) -> None:
+        ticker.tally.update(early_updates=self.done, early_updates_missed=self.due - self.done)
+        if self.has_failed():
+            self.rest, self.next_rest = self.next_rest, min(2 * self.next_rest + 2, LONGEST_REST)
+        else:
+            self.rest, self.next_rest = max(self.rest - 1, 0), self.next_rest * 3 // 4 if self.due else self.next_rest
+        self.due = self.done = 0
