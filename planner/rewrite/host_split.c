@@ -11,8 +11,9 @@
 /* What a slice's small parameters, which the device still updates, may allocate there. */
 #define SMALL_GROWTH_BYTES OFF_MIB
 
-/* The kernel's time when it writes to spares, which the processor reads first, to its time in place. */
-#define EARLY_SLOWDOWN 1.5
+/* The kernel's time in backward, to its time in place. Writing to spares alone takes up to half as long again, since
+ * the processor reads them first, and backward and the copies then want cores and memory too. */
+#define EARLY_SLOWDOWN 2.25
 
 /* What belongs to one candidate. */
 typedef struct family {

@@ -20,8 +20,10 @@ import torch
 from harness import Stages, execute
 from host_scripts import LAYERS, STEPS, WIDTH, Normalised
 from mock_gpu import LATE, RANDOM
+from models import Net, train
 from offplan import _native
 from offplan._features.host import memory
+from offplan._memory import gpu_state
 
 pytestmark = [pytest.mark.cuda, pytest.mark.any_version]
 
@@ -183,6 +185,22 @@ def test_another_optimizer_sees_the_whole_model_once(plan, script):
 )
 def test_habits(plan, script):
     assert close(script, plan("clipping", 2), schedule=RANDOM, seed=1).result.notes["on_host"][-1] >= LAYERS
+
+
+def test_casts_are_recomputed_although_the_hosts_state_is_disguised(stages):
+    def script(see):
+        model = Net()
+        model.head.register_forward_pre_hook(lambda _, args: args[0].tanh().to(torch.float64).to(torch.float32))
+        train(see, model)
+
+    def disguising(see):
+        gpu_state.disguise(torch.UntypedStorage(0))
+        script(see)
+
+    stages.record(script, 1)
+    stages.generate("100%", "--policy", "recompute", "--set", "grain=all")
+    usual = stages.run(script).stats
+    assert stages.run(disguising).stats["recomputed_bytes"] == usual["recomputed_bytes"] > 0
 
 
 def test_autograd_notices_the_update(plan):

@@ -172,6 +172,7 @@ class Patches:
     def __init__(self) -> None:
         self.attached = True
         self.undo = ExitStack()
+        self.originals: dict[object, Function] = {}  # A function mode is given a method's wrapper in its place.
 
     def close(self) -> None:
         self.attached = False
@@ -194,6 +195,7 @@ class Patches:
         never_compile(function, callees_too=False)
         wrapper = function if callable(original) else property(function)
         setattr(owner, name, wrapper)
+        self.originals[wrapper] = original
 
         @self.undo.callback
         def unwrap() -> None:
