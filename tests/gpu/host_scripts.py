@@ -3,6 +3,7 @@ run's, and notes."""
 
 import copy
 import io
+import os
 import sys
 import threading
 from typing import NamedTuple
@@ -110,6 +111,12 @@ def look(t, weight, state):
     t.keep(weight, weight.grad, *state.values())
 
 
+def fork(t, weight, state):
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
+
+
 def change_rate(t, weight, state):
     t.optimizer.param_groups[1]["lr"] /= 2
 
@@ -140,6 +147,7 @@ def change_through_numpy(t, weight, state):
 
 CHANGES = [
     look,
+    fork,
     change_rate,
     change_weight,
     change_gradient,

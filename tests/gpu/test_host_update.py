@@ -305,7 +305,7 @@ def test_early_kernels_have_their_spares_paid_for(profile, plan):
 
 @pytest.mark.parametrize("change", scripts.CHANGES)
 def test_a_change_before_the_step_discards_the_hosts_work(plan, change):
-    missed = {"look": 0, "change_rate": LAYERS // 2}.get(change.__name__, 1)
+    missed = {"look": 0, "fork": 0, "change_rate": LAYERS // 2}.get(change.__name__, 1)
     counts = early_and_late(plan, partial(scripts.changed, change), overtaking=1)
     assert counts == ((STEPS - 1) * LAYERS - missed, missed)
 

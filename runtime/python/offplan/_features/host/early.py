@@ -6,6 +6,7 @@ They write only to spares. `step` commits those if all inputs are still the same
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -33,7 +34,7 @@ class Draft:
         # The script may write to the moments or free them while the kernel reads.
         self.twins = [_torch.twin(moment.untyped_storage()) for moment in moments.values()]
         self.home = bytearray()  # For the new weights.
-        self.is_wanted = True
+        self.is_wanted, self.process = True, os.getpid()
         self.future: Future[None] | None = None
 
     def spare(self, key: str) -> Tensor:
@@ -60,7 +61,9 @@ class Draft:
             kernel()
 
     def join(self) -> bool:
-        has_run = self.future is not None and self.future.exception() is None and self.is_wanted
+        """A forked child has no thread to wait for."""
+        future = self.future if self.process == os.getpid() else None
+        has_run = future is not None and future.exception() is None and self.is_wanted
         self.twins.clear()
         return has_run
 
