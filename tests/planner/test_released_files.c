@@ -1,12 +1,14 @@
 /* version-1/ holds real recordings of examples/train_lm.py and, with recipes, of bench/train.py, and their plans, as
- * the first release wrote them. It also has those of a small pipeline and of two ranks. Every later release must read
- * them whole, so never replace them: a new format gets a new folder. The figures here were read from the files with
- * Python's sqlite3 and json. */
+ * the first release wrote them. It also has those of a small pipeline and of two ranks. version-2/ has those of a small
+ * checkpointed model with every move forced on: from the CPU device, and from the mock GPU with updates on the host.
+ * Every later release must read them whole, so never replace them: a new format gets a new folder. The figures here
+ * were read from the files with Python's sqlite3 and json. */
 #include "base/array.h"
 #include "tests/planner/plans.h"
 #include "tests/testing.h"
 
 #define FOLDER OFF_SOURCE_DIR "/tests/planner/version-1/"
+#define SECOND OFF_SOURCE_DIR "/tests/planner/version-2/"
 #define STEM FOLDER "train_lm"
 
 static void assert_recorded_ticks(const off_step *step) {
@@ -179,6 +181,52 @@ static void version_1_ranks_open_whole(void **state) {
     off_profile_free(&profile);
 }
 
+static void assert_new_moves(const off_step *step, int64_t early_ticks, int64_t host_early_ticks) {
+    int64_t results = 0;
+    for (int32_t b = 0; b < step->buffer_count; b++) {
+        results += step->buffers[b].recipe.by_script;
+        early_ticks -= step->buffers[b].early_tick;
+        host_early_ticks -= step->buffers[b].host_early_tick;
+    }
+    assert_true(results == 4 && early_ticks == 0 && host_early_ticks == 0);
+}
+
+static void version_2_opens_with_its_results_and_early_updates(void **state) {
+    (void)state;
+    off_plan plan;
+    off_profile profile;
+    offrt_error err;
+    assert_ok(off_profile_read(SECOND "moves.db", &profile, &err), err);
+    assert_ok(off_plan_read(SECOND "moves.plan", &plan, &err), err);
+    assert_new_moves(&profile.step, 0, 0);
+    assert_new_moves(&plan.step, 804, 0);
+    int64_t buffers = 0, ticks = 0, clipped = 0;
+    for (const off_candidate *c = profile.early_candidates; c < profile.early_candidates + profile.early_count; c++) {
+        buffers += c->buffer;
+        ticks += c->tick;
+        clipped += c->clipped;
+    }
+    assert_true(buffers == 6 && ticks == 280 && clipped == 4 && profile.step.python_s == 0.00010470699999132194);
+    assert_true(plan.compute_s == 0.010554615 && plan.fallback && plan.fallback->predicted_step_s == 0.0110365152);
+    assert_ok(off_planner_check(&plan, &profile, &err), err);
+    off_profile_free(&profile);
+    off_plan_free(&plan);
+}
+
+static void version_2_opens_with_early_updates_on_the_host(void **state) {
+    (void)state;
+    off_plan plan;
+    off_profile profile;
+    offrt_error err;
+    assert_ok(off_profile_read(SECOND "host.db", &profile, &err), err);
+    assert_ok(off_plan_read(SECOND "host.plan", &plan, &err), err);
+    assert_new_moves(&plan.step, 0, 240);
+    assert_int_equal(plan.host_state_bytes, 4 * OFF_MIB);
+    assert_ok(off_planner_check(&plan, &profile, &err), err);
+    off_profile_free(&profile);
+    off_plan_free(&plan);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(version_1_profile_opens_whole_and_can_be_planned),
@@ -186,6 +234,8 @@ int main(void) {
         cmocka_unit_test(version_1_recipes_open_whole_and_their_plan_runs_them),
         cmocka_unit_test(version_1_inference_opens_with_its_calls_cycles_and_casts),
         cmocka_unit_test(version_1_ranks_open_whole),
+        cmocka_unit_test(version_2_opens_with_its_results_and_early_updates),
+        cmocka_unit_test(version_2_opens_with_early_updates_on_the_host),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
