@@ -25,13 +25,13 @@ static entry *cell_for(entry *table, size_t count, const off_storage *storage) {
 }
 
 static bool make_room(void) {
-    if (2 * (entry_count + 1) <= cell_count)
+    if (cells && 2 * (entry_count + 1) <= cell_count)
         return true;
     size_t count = cell_count ? 2 * cell_count : LEAST_CELLS;
     entry *table = calloc(count, sizeof *table);
     if (!table)
         return false;
-    for (size_t i = 0; i < cell_count; i++)
+    for (size_t i = 0; cells && i < cell_count; i++)
         if (cells[i].storage)
             *cell_for(table, count, cells[i].storage) = cells[i];
     free(cells);

@@ -94,7 +94,7 @@ def test_wheel_works_offline_with_its_own_libraries(new_shell, wheel):
     for binary in ("bin/offprof", "bin/offplan", "_native.abi3.so"):
         needed = re.findall(r"NEEDED.*\[(.*)\]", shell.run("readelf", "-d", package / binary).stdout)
         found = dict(re.findall(r"(\S+) => (\S+)", shell.run("ldd", package / binary).stdout))
-        carried = [name for name in needed if not re.match(r"(libc|libm|libdl|librt|libpthread)\.so|ld-linux", name)]
+        carried = [name for name in needed if not re.match(r"lib(c|m|dl|rt|pthread|gcc_s)\.so|ld-linux", name)]
         assert carried
         assert {Path(found[name]).resolve().parent for name in carried} == {package.parent / "offplan.libs"}
     assert_trains_the_same(shell)

@@ -105,6 +105,28 @@ static void the_host_may_read_a_home_after_synchronising(void **state) {
     assert_true(is_filled(home.address, SIZE, 1));
 }
 
+static void pass_a_sign(void) {
+    off_sign *sign;
+    assert_ok(device->ops->post_sign(device, &sign, &err), err);
+    assert_ok(device->ops->await_sign(device, sign, &err), err);
+}
+
+static void the_host_may_read_a_home_after_a_sign(void **state) {
+    (void)state;
+    off_region home = grow(OFF_TIER_HOST, SIZE);
+    char *block = off_test_cuda_malloc(NULL, SIZE);
+    launch_fill(NULL, block, SIZE, 1);
+    off_transfer *store = start(OFF_OUT, block, home, SIZE);
+    pass_a_sign();
+    off_test_cuda_host_access(home.address, SIZE, false);
+    assert_true(is_filled(home.address, SIZE, 1));
+    assert_ok(device->ops->finish(device, store, &err), err);
+    launch_fill(NULL, home.device_address, SIZE, 2);
+    pass_a_sign();
+    off_test_cuda_host_access(home.address, SIZE, false);
+    assert_true(is_filled(home.address, SIZE, 2));
+}
+
 static void own_memory_is_freed_only_after_its_copies(void **state) {
     (void)state;
     copy(OFF_IN, allocate(SIZE), grow(OFF_TIER_HOST, SIZE), SIZE);
@@ -440,6 +462,7 @@ int main(void) {
         GPU_TEST(a_stream_named_late_follows_the_finished_transfers),
         GPU_TEST(a_home_is_overwritten_only_after_its_fetch_and_its_readers),
         GPU_TEST(the_host_may_read_a_home_after_synchronising),
+        GPU_TEST(the_host_may_read_a_home_after_a_sign),
         GPU_TEST(own_memory_is_freed_only_after_its_copies),
         GPU_TEST(copies_overlap_compute_and_each_other_and_only_the_rest_is_a_stall),
         GPU_TEST(stamps_and_spans_tell_when_the_gpu_got_there),

@@ -150,6 +150,7 @@ CHANGES = [through_data, another_number, another_layout, a_small_tensor, a_kept_
     "change", [*CHANGES, *(pytest.param(one, marks=pytest.mark.cpu_only) for one in (a_kept_address, another_setting))]
 )
 def test_a_repeat_that_differs_is_computed(stages, change):
+    stages.gpu["overtaking"] = 1
     assert reused_products(stages, change)[0] == 4 * LATE
 
 
