@@ -9,6 +9,9 @@ import pytest
 sys.path += [str(Path(__file__).parent / name) for name in ("python", "drygpu")]  # Other folders use their helpers.
 pytest.register_assert_rewrite("harness")
 
+# Some imports ask whether CUDA is available. Once the driver has answered, no fork can use it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
 FORCED_STRIDE = 4  # With --quick, one in so many of the tests that are marked `forced` is.
 
 

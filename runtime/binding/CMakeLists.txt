@@ -5,7 +5,8 @@ if(NOT Python_FOUND)
 endif()
 
 add_library(off_native MODULE
-  block.c callbacks.c candidates.c clearing.c describe.c dispatch.c early.c engine.c gate.c hooks.c host.c host_early.c
+  block.c callbacks.c candidates.c clearing.c copies.c describe.c dispatch.c early.c engine.c gate.c hooks.c host.c
+  host_early.c
   inference.c intercept.c ledger.c libtorch.c lineage.c marks.c module.c numbers.c pacer.c plans.c ranks.c recording.c
   reserve.c saved.c sleep.c storage.c windows.c)
 set_source_files_properties(clearing.c PROPERTIES COMPILE_OPTIONS -fexceptions)

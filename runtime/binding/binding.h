@@ -14,6 +14,7 @@
 /* Names of attributes, made once. */
 /* clang-format off */
 #define OFF_WORDS(X)                                                                                                   \
+    X(_buffers) X(after_accumulation)                                                                                  \
     X(__call__) X(__enter__) X(__exit__) X(_cdata) X(_modules) X(_offplan_addressed) X(_offplan_exports)               \
     X(_offplan_note) X(_offplan_stays) X(_parameters) X(_post_accumulate_grad_hooks) X(_sequence_nr) X(_version)       \
     X(acquire) X(allocate) X(allocate_if_room) X(around_tick) X(before_moves) X(before_tick) X(data_ptr) X(detach)     \
@@ -100,6 +101,7 @@ void off_reserve_set_optional(bool is_optional);
 
 extern PyObject *off_python_error;
 extern PyType_Spec off_engine_spec, off_block_spec, off_ledger_spec, off_lineage_spec, off_pacer_spec, off_saved_spec;
+extern PyMethodDef off_copy_functions[];
 extern PyMethodDef off_dispatch_functions[], off_lineage_functions[], off_number_functions[], off_gate_functions[],
     off_host_functions[], off_host_early_functions[], off_inference_functions[], off_intercept_functions[],
     off_mark_functions[], off_rank_functions[], off_reserve_functions[], off_saved_functions[], off_sleep_functions[],

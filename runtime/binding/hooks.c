@@ -73,10 +73,14 @@ static PyObject *pack(off_pacer *self, PyObject *const *arguments) {
             : NULL;
     if (saved) {
         saved->computed = (char)!is_leaf;
-        if (!attends)
-            off_saved_attach(saved, off_ledger_find(off_pacer_ledger(self), key));
+        saved->is_compiled = (char)(attends && off_forward_node() == self->compiled_node);
+        off_block *known = off_ledger_find(off_pacer_ledger(self), key);
+        if (!attends || (saved->is_compiled && (known || as_it_is || !size_bytes)))
+            off_saved_attach(saved, known);
         else if (!save(self, saved, tensor, key, as_it_is ? 0 : size_bytes))
             Py_CLEAR(saved);
+        if (saved && saved->is_compiled && saved->buffer && saved->buffer->kind == OFFRT_ACTIVATION)
+            saved->buffer->exposed = true;
     }
     Py_XDECREF(key);
     return (PyObject *)saved;
@@ -84,6 +88,9 @@ static PyObject *pack(off_pacer *self, PyObject *const *arguments) {
 
 static bool report_unpack(off_pacer *self, const off_saved *saved) {
     off_block *buffer = saved->buffer;
+    if (saved->is_compiled &&
+        (!buffer || buffer->kind != OFFRT_ACTIVATION || (buffer->exposed && !off_is_set(buffer->recipe))))
+        return true;
     if (buffer && !off_pacer_tell(self, off_words.on_unpack, (PyObject *)buffer, NULL))
         return false;
     bool quiet = off_pacer_passes_quietly(self, OFFRT_TICK_UNPACK, saved->label, buffer, 0);
@@ -119,7 +126,8 @@ static bool report_gradient(off_pacer *self, PyObject *parameter, PyObject *name
     PyObject *gradient = tensor ? off_pacer_adopt(self, tensor, OFFRT_GRADIENT, name) : NULL;
     Py_XDECREF(tensor);
     bool done = gradient && tick_with(self, OFFRT_TICK_GRADIENT, name, PyTuple_Pack(gradient != Py_None, gradient)) &&
-                (gradient == Py_None || off_pacer_tell(self, off_words.on_gradient, parameter, gradient));
+                (gradient == Py_None || off_pacer_tell(self, off_words.on_gradient, parameter, gradient)) &&
+                off_pacer_tell(self, off_words.after_accumulation, parameter, NULL);
     Py_XDECREF(gradient);
     return done;
 }
@@ -147,9 +155,8 @@ static bool has_our_hook(const off_pacer *self, PyObject *parameter) {
 }
 
 /* False if Python has something to catch up with. */
-static bool add_known_weight(off_pacer *self, PyObject *parameter, PyObject *list) {
-    const off_storage *target =
-        (PyObject *)Py_TYPE(parameter) == off_torch.Parameter ? off_storage_under(parameter) : NULL;
+static bool add_known_weight(off_pacer *self, PyObject *parameter, PyObject *type, PyObject *list) {
+    const off_storage *target = (PyObject *)Py_TYPE(parameter) == type ? off_storage_under(parameter) : NULL;
     if (!target || target->size_bytes < OFF_HEAP_MIN_BYTES)
         return target || parameter == Py_None;
     PyObject *buffer = off_ledger_buffer_of(off_pacer_ledger(self), parameter);
@@ -166,11 +173,15 @@ static bool add_known_weight(off_pacer *self, PyObject *parameter, PyObject *lis
 static PyObject *weights_of(off_pacer *self, PyObject *module) {
     PyObject *parts = off_own_attribute(module, off_words._modules), *parameter;
     PyObject *parameters = off_own_attribute(module, off_words._parameters);
-    bool known = parts && PyDict_Check(parts) && !PyDict_Size(parts) && parameters && PyDict_Check(parameters);
+    PyObject *buffers = off_own_attribute(module, off_words._buffers);
+    bool known = parts && PyDict_Check(parts) && !PyDict_Size(parts) && parameters && PyDict_Check(parameters) &&
+                 buffers && PyDict_Check(buffers);
     PyObject *unseen = known ? PyObject_CallNoArgs(off_torch.unseen) : NULL;
     PyObject *list = unseen && off_succeeded(OFF_CALL(unseen, __enter__, NULL)) ? PyList_New(0) : NULL;
     for (Py_ssize_t at = 0; list && known && PyDict_Next(parameters, &at, NULL, &parameter);)
-        known = add_known_weight(self, parameter, list);
+        known = add_known_weight(self, parameter, off_torch.Parameter, list);
+    for (Py_ssize_t at = 0; list && known && PyDict_Next(buffers, &at, NULL, &parameter);)
+        known = add_known_weight(self, parameter, off_torch.Tensor, list);
     if (unseen)
         off_call_anyway(unseen, off_words.__exit__, Py_None);
     Py_XDECREF(unseen);

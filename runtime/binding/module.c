@@ -146,11 +146,12 @@ static bool add_constants(PyObject *module) {
 }
 
 static bool add_functions(PyObject *module) {
-    PyMethodDef *tables[] = {
-        off_dispatch_functions, off_lineage_functions,    off_number_functions,    off_gate_functions,
-        off_host_functions,     off_host_early_functions, off_inference_functions, off_intercept_functions,
-        off_mark_functions,     off_rank_functions,       off_reserve_functions,   off_saved_functions,
-        off_sleep_functions,    off_storage_functions,    off_torch_functions,     off_window_functions};
+    PyMethodDef *tables[] = {off_dispatch_functions,  off_lineage_functions,   off_number_functions,
+                             off_gate_functions,      off_host_functions,      off_host_early_functions,
+                             off_inference_functions, off_intercept_functions, off_mark_functions,
+                             off_rank_functions,      off_reserve_functions,   off_saved_functions,
+                             off_sleep_functions,     off_storage_functions,   off_torch_functions,
+                             off_window_functions,    off_copy_functions};
     for (size_t i = 0; i < OFF_COUNT(tables); i++)
         if (PyModule_AddFunctions(module, tables[i]) < 0)
             return false;

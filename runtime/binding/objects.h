@@ -76,6 +76,7 @@ typedef struct off_saved {
     PyObject *key;
     long long version, born;
     char computed;
+    char is_compiled; /* compiled code will say when it needs the tensor */
     LIST_ENTRY(off_saved) of_buffer;
     TAILQ_ENTRY(off_saved) of_all;
 } off_saved;

@@ -222,6 +222,7 @@ static int initialize(off_pacer *self, PyObject *arguments, PyObject *keywords) 
     off_put(&self->deferred, PyList_New(0));
     off_put(&self->silent, PyList_New(0));
     self->attached = true;
+    self->compiled_node = -1;
     if (!PyErr_Occurred() && begin_interval(self, NULL))
         off_put(&self->unseen, PyObject_CallNoArgs(off_torch.unseen));
     return PyErr_Occurred() ? -1 : 0;
@@ -232,10 +233,23 @@ OFF_COLLECTED(off_pacer)
 #define FIELD(name, type) OFF_FIELD(off_pacer, #name, type, name)
 
 static PyMemberDef members[] = {
-    FIELD(buffers, T_OBJECT), FIELD(device, T_OBJECT),  FIELD(features, T_OBJECT), FIELD(lock, T_OBJECT),
-    FIELD(silent, T_OBJECT),  FIELD(stack, T_OBJECT),   FIELD(deferred, T_OBJECT), FIELD(unpacked, T_OBJECT),
-    FIELD(owned, T_OBJECT),   FIELD(output, T_OBJECT),  FIELD(failures, T_INT),    FIELD(attached, T_BOOL),
-    FIELD(inside, T_BOOL),    FIELD(capturing, T_BOOL), FIELD(paused, T_BOOL),     {0},
+    FIELD(buffers, T_OBJECT),
+    FIELD(device, T_OBJECT),
+    FIELD(features, T_OBJECT),
+    FIELD(lock, T_OBJECT),
+    FIELD(silent, T_OBJECT),
+    FIELD(stack, T_OBJECT),
+    FIELD(deferred, T_OBJECT),
+    FIELD(unpacked, T_OBJECT),
+    FIELD(owned, T_OBJECT),
+    FIELD(output, T_OBJECT),
+    FIELD(failures, T_INT),
+    FIELD(attached, T_BOOL),
+    FIELD(inside, T_BOOL),
+    FIELD(capturing, T_BOOL),
+    FIELD(paused, T_BOOL),
+    FIELD(compiled_node, T_LONGLONG),
+    {0},
 };
 
 static PyMethodDef methods[] = {

@@ -19,6 +19,7 @@ typedef struct off_pacer {
         PyObject *references[13];
     };
     long long node;
+    long long compiled_node; /* the latest whose forward pass was compiled code that ticks */
     int failures, gpu;
     void *stream; /* the one that the engine has been told is current, if it `knows_stream` */
     char knows_stream, attached, inside, capturing, paused;

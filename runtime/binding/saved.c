@@ -165,6 +165,8 @@ static PyMemberDef members[] = {
     OFF_FIELD(off_saved, "attributes", T_OBJECT, attributes),
     OFF_FIELD(off_saved, "born", T_LONGLONG, born),
     OFF_FIELD(off_saved, "computed", T_BOOL, computed),
+    OFF_FIELD(off_saved, "buffer", T_OBJECT, buffer),
+    OFF_FIELD(off_saved, "is_compiled", T_BOOL, is_compiled),
     {0},
 };
 

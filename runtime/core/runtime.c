@@ -140,9 +140,10 @@ offrt_status offrt_make_room(offrt *rt, offrt_buffer *const *keep, size_t keep_c
     if (off_planned_interval(rt) == OFF_NO_TICK)
         rt->clock++; /* What was kept last time may go now. */
     protect(rt, keep, keep_count);
-    /* Loading a weight takes its source too, which is twice as large if the loader narrows it. */
+    /* Loading a weight takes its source too, which is up to eight times as large if the loader quantises it, and the
+     * temporaries of that. */
     int64_t largest_bytes = rt->schedule.largest_buffer_bytes;
-    int64_t recorded_bytes = off_min(rt->plan.step.setup_bytes - rt->plan.step.base_bytes, 3 * largest_bytes);
+    int64_t recorded_bytes = off_min(rt->plan.step.setup_bytes - rt->plan.step.base_bytes, 32 * largest_bytes);
     return off_guard_shed(rt, off_max(2 * largest_bytes, recorded_bytes), err);
 }
 

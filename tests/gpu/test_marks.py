@@ -1,9 +1,9 @@
 """What only reads a tensor leaves its mark, twins part in order, and replays stay on the thread at hand."""
 
 import threading
-from types import SimpleNamespace
 
 import mock_gpu
+import mock_triton
 import pytest
 import torch
 import torch.nn.functional as F
@@ -114,37 +114,14 @@ def test_replays_start_no_thread_and_leave_autograds_order_alone(folder):
     assert planned.seen == stages.execute(script).seen
 
 
-def compile_only(triton):
-    """Triton compiles for real. Its launcher asks for each tensor's address, as the real one does, and runs nothing."""
-    from triton.backends.compiler import GPUTarget
-
-    def launcher(*_):
-        return lambda *args: [value.data_ptr() for value in args if isinstance(value, torch.Tensor)]
-
-    utils = SimpleNamespace(
-        load_binary=lambda *_: (1, 1, 0, 0, 1024),
-        unload_module=lambda *_: None,
-        get_device_properties=lambda _: {"max_shared_mem": 1 << 20},
-    )
-    driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda _: 0,
-        launcher_cls=launcher,
-        utils=utils,
-    )
-    triton.runtime.driver.set_active(driver)
-
-
 def test_triton_clears_only_the_marks_of_what_it_may_write(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
 
     def script(see):
-        import triton
         import triton_kernels as kernels
 
         reads.spare_marks()
-        compile_only(triton)
+        mock_triton.compile_only()
         for name, (kernel, extra) in kernels.CASES.items():
             tensors = marked(*(torch.ones(256, device="cuda") for _ in range(3)))
             kernel[(1,)](tensors[0], tensors[1], c=tensors[2], **extra)

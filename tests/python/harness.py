@@ -38,8 +38,6 @@ GPU_SLICE_BYTES = 1 << 18  # So that a small model's update has several slices, 
 TRANSFERS_ONLY = ("--set", "recompute=false", "--set", "early=false")
 FORCED = ("--policy", str(Path(__file__).with_name("forced.lua")))
 
-# Some imports ask whether CUDA is available. Once the driver has answered, no fork can use it.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 # In a fork this would page in parts of the libraries, which a real process has had since they were loaded.
 _native.watch_threads(False)
 

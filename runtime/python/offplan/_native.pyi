@@ -73,6 +73,8 @@ class Saved:
     attributes: dict[str, Any] | None  # Those of the original, unless `tensor` is that itself.
     born: int  # The tick of the save, for one that is kept.
     computed: bool
+    buffer: Any
+    is_compiled: bool  # Compiled code will say when it needs the tensor, so unpacking it is no use.
 
     def __new__(cls, tensor: Tensor, /) -> Saved: ...
     def attach(self, buffer: Block, /) -> None: ...
@@ -117,6 +119,7 @@ class Pacer(Generic[_B]):
     failures: int  # Of calls into the engine.
     attached: bool
     inside: bool  # The engine is running, and with it perhaps a signal handler or a finaliser.
+    compiled_node: int  # What this autograd node saves is for compiled code.
     capturing: bool
     paused: bool
 
@@ -291,6 +294,10 @@ def intercept(owner: type, name: str, listener: Callable[[Any], None] = ..., /) 
 
 def intercept_backward(owner: type, name: str, /) -> bool:
     """Lets the gate tell a thread that only waits for autograd's."""
+
+def intercept_copies(owner: type, name: str, /) -> bool: ...
+def listen_to_copies(listener: Callable[[Tensor, Tensor], None] | None, /) -> None:
+    """It gets the source and the result of each call of what has been intercepted."""
 
 def intercept_new_data(owner: type, name: str, /) -> bool:
     """Lets backward see what is assigned to a saved tensor's `.data`."""

@@ -8,7 +8,9 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
+from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
 
@@ -35,6 +37,8 @@ class _ThisCall(threading.local):
 
 
 _this_call = _ThisCall()
+# Each gets the tensors whose addresses are on their way to a kernel.
+listeners: list[Callable[[list[Any]], None]] = []
 
 
 def end_call() -> None:
@@ -84,6 +88,9 @@ def _taken(owner: Tensor | UntypedStorage) -> None:
         (_keep_valid if may_move else exports.note_address)(storage)
     elif may_move and isinstance(owner, Tensor) and _is_beside_ticks():
         exports.pin(_torch.storage_of(owner), _this_call.holder if isinstance(owner, nn.Parameter) else owner)
+    elif may_move:
+        for listener in listeners:
+            listener([owner])
 
 
 def watch() -> None:

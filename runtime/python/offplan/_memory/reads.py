@@ -1,4 +1,4 @@
-"""Keeps the marks of what attention and Triton kernels only read.
+"""Keeps the marks of what attention, Triton and bitsandbytes only read, and tells of kernels that no mode sees.
 
 They ask for writable pointers to everything, which would count as writes and part twins. So they get other tensors on
 the same memory, which carry no mark.
@@ -22,10 +22,22 @@ from offplan._torch.imports import Imports
 
 _written: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()  # By compiled Triton kernel.
 
+QUANTISED = (
+    "dequantize_4bit",
+    "dequantize_blockwise",
+    "gemm_4bit",
+    "gemv_4bit",
+    "int8_linear_matmul",
+    "int8_scaled_mm",
+)
+
+# Each gets the arguments of a Triton kernel that is about to be launched.
+listeners: list[Callable[[list[Any]], None]] = []
+
 
 def is_marked(value: object) -> bool:
     key = _torch.storage_key(value)
-    return key != 0 and _torch.is_watched(key) and isinstance(value, Tensor) and _torch.is_plain(value)
+    return key != 0 and _torch.is_watched(key) and isinstance(value, Tensor) and _torch.has_plain_values(value)
 
 
 def unmarked(values: Sequence[Any]) -> list[Any]:
@@ -80,6 +92,8 @@ def launching(run: Callable[..., Any]) -> Callable[..., Any]:
     """`JITFunction.run`. A warm-up finds the compiled kernel and launches nothing."""
 
     def launch(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        for listener in () if torch.compiler.is_compiling() or warmup else listeners:
+            listener([*args, *kwargs.values()])
         if torch.compiler.is_compiling() or warmup or not any(map(is_marked, (*args, *kwargs.values()))):
             return run(function, *args, grid=grid, warmup=warmup, **kwargs)
         given = {**dict(zip(function.arg_names, args, strict=False)), **kwargs}
@@ -105,3 +119,15 @@ def spare_marks() -> None:
     for operator in operators.attention():
         operators.register(operator, operators.BACKEND_SELECT, attending)
     Imports({"triton.runtime.jit": lambda: patches.for_good.apply({patches.LAUNCH_TRITON: launching})})
+
+
+def spare_in_bitsandbytes() -> None:
+    for name in QUANTISED:
+        if hasattr(torch.ops.bitsandbytes, name):
+            operators.register(getattr(torch.ops.bitsandbytes, name).default, operators.BACKEND_SELECT, attending)
+
+
+@functools.cache
+def spare_quantised_weights() -> None:
+    """bitsandbytes hands them to its kernels by their addresses."""
+    Imports({"bitsandbytes": spare_in_bitsandbytes})

@@ -9,19 +9,21 @@ import torch
 from offplan import _native
 from offplan._features.checkpoints import regions
 from offplan._features.checkpoints.reuse import Reuse
+from offplan._features.compiled import passes
+from offplan._features.compiled.graphs import Graphs
 from offplan._features.early.updates import EarlyUpdates
 from offplan._features.host.updates import HostUpdates
 from offplan._features.inference.calls import Streamer
 from offplan._features.inference.narrow import NarrowWeights
 from offplan._features.losses import logits
 from offplan._features.losses.in_place import InPlace
-from offplan._step.features import SAVE, Feature
+from offplan._step.features import ENTER, SAVE, Feature
 from offplan._step.run import Run
 from offplan._step.ticks import Ticker
 
 
-def for_recording(ticker: Ticker) -> list[Feature]:
-    return [Reuse(ticker), logits.IdleLogits(ticker), InPlace(ticker)]
+def for_recording(run: Run, ticker: Ticker) -> list[Feature]:
+    return [Graphs(run.operations), Reuse(ticker), logits.IdleLogits(ticker), InPlace(ticker)]
 
 
 def describe(
@@ -38,6 +40,7 @@ def for_plan(run: Run, ticker: Ticker) -> list[Feature]:
     casts, (on_host, master) = _native.inference_casts(engine), _native.host_plan(engine)
     saves = engine.planned_labels(SAVE)
     return [
+        Graphs(run.operations, any(label.endswith(passes.SUFFIX) for label in saves | engine.planned_labels(ENTER))),
         *([Reuse(ticker)] if any(label.endswith(regions.SUFFIX) for label in saves) else ()),
         *([logits.IdleLogits(ticker)] if logits.LABEL in saves else ()),
         *([EarlyUpdates(run.operations)] if engine.has_fallback() else ()),

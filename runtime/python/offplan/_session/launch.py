@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from offplan import _native
+from offplan import _native, _torch
 from offplan._session.auto import planner
 from offplan._session.auto.planner import Options
 from offplan._session.auto.session import AutoSession
@@ -55,7 +55,7 @@ def make_way(name: str, model: nn.Module | None, optimizer: Optimizer | None) ->
 def take_in(session: LimitedSession, model: nn.Module | None, optimizer: Optimizer | None) -> LimitedSession:
     try:
         if model is not None:
-            session.take_in(list(model.parameters()), ())
+            session.take_in(_torch.weights(model), ())
         if optimizer is not None:
             session.take_in_optimizer(optimizer)
     except BaseException:

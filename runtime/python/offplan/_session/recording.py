@@ -74,7 +74,7 @@ class RecordingSession(Session):
         self.calls, self.survey = CallRecorder(self, self.counted), Survey(ticker.buffers)
         self.early = EarlySurvey(self.operations)
         surveys = [*([self.survey] if ticker.device.gpu >= 0 else ()), self.early]
-        self.features.add(TrialTape(ticker), *kit.for_recording(ticker), self.calls, *surveys)
+        self.features.add(TrialTape(ticker), *kit.for_recording(self, ticker), self.calls, *surveys)
         super().opened(ticker)
 
     def join_job(self, ticker: Ticker, rank: Rank) -> None:

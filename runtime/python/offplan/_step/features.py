@@ -76,6 +76,12 @@ class Feature:
     def on_entry(self, module: nn.Module) -> None:
         """A call within another, or within backward, has ticked."""
 
+    def ticks_within(self, module: nn.Module) -> bool | None:
+        """Whether a compiled module's code will report what it uses."""
+
+    def on_compiled_call(self) -> None:
+        """Compiled code is about to run, and no mode will see what it does."""
+
     def on_return(self) -> None:
         """A call that is within no other is about to tick for its end."""
 
@@ -89,8 +95,14 @@ class Feature:
 
     def on_unpack(self, buffer: Buffer) -> None: ...
 
+    def on_handover(self, saved: Sequence[Any]) -> None:
+        """Compiled code has been given all that it saved, with no tick."""
+
     def on_gradient(self, parameter: Tensor, buffer: Buffer) -> None:
         """A parameter's gradient is ready, and has ticked."""
+
+    def after_accumulation(self, parameter: Tensor) -> None:
+        """Follows that, also if a hook of the script's has taken the gradient."""
 
     # ---- Updates ----
 

@@ -11,15 +11,16 @@ import sys
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from offplan import _torch
+from offplan._memory import reads
 from offplan._step import graphs
-from offplan._step.features import Update
+from offplan._step.features import Feature, Update
 from offplan._step.run import Run
-from offplan._torch import patches
+from offplan._torch import compiling, patches
 from offplan._torch.patches import Function
 
 
@@ -35,6 +36,7 @@ class Hooks:
                 patches.CALL_MODULE: self.calling,
                 patches.CONVERT_MODULE: around(None, self.converted),
                 patches.FORBID_SAVED_TENSOR_HOOKS: self.forbidding,
+                patches.FIND_SCRIPTS_HOOKS: self.hiding_ours,
                 patches.FILL_OPTIMIZER: around(None, run.take_in_optimizer),
                 patches.BEGIN_CAPTURE: around(lambda _: graphs.before_capture(run.ticker), None),
                 patches.END_CAPTURE: around(None, lambda _: graphs.after_capture(run.ticker)),
@@ -44,6 +46,13 @@ class Hooks:
         )
         undo = self.patches.undo
         undo.callback(nn.modules.module.register_module_parameter_registration_hook(self.registered).remove)
+        undo.callback(nn.modules.module.register_module_buffer_registration_hook(self.buffer_registered).remove)
+        reads.spare_quantised_weights()
+        reads.listeners.append(self.launching)
+        undo.callback(reads.listeners.remove, self.launching)
+        compiling.watch()
+        compiling.process.listener = self.compiled_call
+        undo.callback(setattr, compiling.process, "listener", None)
         undo.callback(register_optimizer_step_pre_hook(self.before_step).remove)
 
     def watch_streams(self) -> None:
@@ -93,13 +102,26 @@ class Hooks:
         return differentiate
 
     def converted(self, module: nn.Module) -> None:
-        self.run.take_in(_torch.own_parameters(module), ())
+        self.run.take_in(_torch.own_weights(module), ())
 
-    def registered(self, module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
-        """A module initialises its parameters after it has registered them all, so those stay."""
-        if parameter is not None and self.patches.active():
+    def registered(self, module: nn.Module, _name: str, weight: Tensor | None) -> None:
+        """A module initialises its weights after it has registered them all, so those stay."""
+        if weight is not None and self.patches.active():
             self.tame_transformers()
-            self.run.take_in([parameter], [parameter, *_torch.own_parameters(module)])
+            self.run.take_in([weight], [weight, *_torch.own_weights(module)])
+
+    def buffer_registered(self, module: nn.Module, name: str, buffer: Tensor | None) -> None:
+        """One that a call replaces, as a cache is, is found at the next call."""
+        ticker = self.run.ticker
+        if self.patches.active() and (ticker is None or not ticker.stack) and _torch.is_weighty(buffer):
+            self.registered(module, name, buffer)
+
+    def launching(self, arguments: list[Any]) -> None:
+        if self.run.ticker is not None and self.run.operations.watching and self.run.ticker.attends():
+            self.run.operations.announce(arguments)
+
+    def compiled_call(self) -> None:
+        self.run.features.tell(Feature.on_compiled_call)
 
     def tame_transformers(self) -> None:
         """`from_pretrained` converts weights on threads that run ahead of us, and reserves GPU memory for the whole
@@ -116,6 +138,15 @@ class Hooks:
             return original(*args, **kwargs)
 
         return forbid
+
+    def hiding_ours(self, original: Function) -> Function:
+        """Selective checkpoints refuse to run under hooks that the script has not said how to treat."""
+
+        def scripts_hooks() -> Any:
+            hooks, ticker = original(), self.run.ticker
+            return None if hooks is not None and ticker is not None and hooks[0] == ticker.pack else hooks
+
+        return scripts_hooks
 
     def unpacking(self, original: Function) -> Function:
         def saved_tensors(context: object) -> Any:

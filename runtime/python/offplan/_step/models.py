@@ -26,7 +26,8 @@ def describe(name: str, parameter: Tensor) -> str:
 
 def lines_of(root: nn.Module, prefix: str) -> list[str]:
     """Describes a root as it is before its first call, when a lazy module's parameters have no shape yet."""
-    return [describe(name, p) for name, p in root.named_parameters(prefix) if not nn.parameter.is_lazy(p)]
+    named = list(root.named_parameters(prefix)) or _torch.named_weights(root, prefix)
+    return [describe(name, p) for name, p in named if not nn.parameter.is_lazy(p)]
 
 
 def prefix_of(name: str) -> str:
@@ -66,9 +67,9 @@ class Models:
         return entry[0] if entry is not None and entry[1]() is module else None
 
     def is_root(self, module: nn.Module) -> bool:
-        """Not if it brings no parameters of its own, like a loss or a slice of a Sequential. Those are often made anew
+        """Not if it brings no weights of its own, like a loss or a slice of a Sequential. Those are often made anew
         for each call."""
-        return any(self.name_of(part) is None and _torch.own_parameters(part) for part in module.modules())
+        return any(self.name_of(part) is None and _torch.own_weights(part) for part in module.modules())
 
     def new_name(self, root: nn.Module, after: int = 0) -> str:
         self.last_number = max(self.last_number, after) + 1
@@ -108,6 +109,10 @@ class Models:
     def parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         for named in self._by_root():
             yield from named
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for prefix, root in self.living_roots().items():
+            yield from _torch.named_weights(root, prefix)
 
     def signature(self, trained: Iterable[Tensor]) -> list[str]:
         """A line for each parameter of the roots that `trained` belong to, and for those of `trained` in none."""

@@ -19,8 +19,9 @@ from offplan import _native, _torch
 from offplan._memory.buffers import ACTIVATION, GRADIENT, Buffer
 from offplan._step import norms
 from offplan._step.features import OPERATION, Call, Feature
+from offplan._step.keepsakes import Keepsakes
 from offplan._step.ticks import Ticker, owner
-from offplan._torch import is_dense, leaves, parallel
+from offplan._torch import compiling, is_dense, leaves, parallel
 
 # Functions that do not read a tensor's values. `data_ptr` must not tick in any case: a later tick could move a tensor
 # whose address is already on its way to a kernel.
@@ -91,7 +92,7 @@ class Operations(_torch.FunctionMode, Feature):
         self.failures = 0  # The ticker's when it opened. After another the script may copy its weights to save them.
         self.calls = 0  # Of the script's, however they were split.
         self.operands: list[Buffer] = []
-        self.norms = norms.Norms()
+        self.norms, self.keepsakes = norms.Norms(), Keepsakes(ticker)
         self.on_leaving: Callable[[list[Buffer]], None] | None = None  # Gets the operands that are done with.
         self.given: set[Buffer] = set()  # To the optimizer that is at work. Whatever it does to them is a write.
         self.unchanged: set[Buffer] = set()  # Those of them that no operation has had yet.
@@ -125,7 +126,7 @@ class Operations(_torch.FunctionMode, Feature):
         """Compiled code would be compiled again for the mode. Above a mode of the script's own, a `with` block would
         pop ours in its place. And what backward pushes, it takes with it when it returns."""
         alone = self.here.installed or not _torch.function_mode_count()
-        return alone and not _torch.has_compiled() and not _torch.in_backward()
+        return alone and not compiling.is_under_way() and not _torch.in_backward()
 
     def wanted(self) -> bool:
         return bool(self.ticker.engine.wants() & _native.WANTS_OPERATIONS)
@@ -152,6 +153,8 @@ class Operations(_torch.FunctionMode, Feature):
         if name in METADATA or self.failures != self.ticker.failures or not self.ticker.attends():
             return func(*args, **kwargs)
         self.calls += 1
+        if (name.endswith("_") and not name.endswith("__")) or (name.startswith("__i") and name != "__index__"):
+            self.keepsakes.adopt(_torch.unwrapped(leaves(args[:1])))
         if name.startswith(FOREACH) and can_split(args, kwargs):
             return self.in_parts(func, args, kwargs)
         if func is not norms.OF_LISTS and (taken := self.norms_of(func, args[:1], args[1:], kwargs)):
@@ -198,7 +201,8 @@ class Operations(_torch.FunctionMode, Feature):
         """Operations on one parameter, its gradient and its state share an interval once all three are there."""
         if self.on_leaving is not None:
             self.on_leaving(self.operands)
-        found = self.ticker.buffers.find_all(leaves(arguments))
+        found = self.ticker.buffers.find_all(_torch.unwrapped(leaves(arguments)))
+        self.keepsakes.name(found)
         named = [buffer for buffer in found if buffer.kind != ACTIVATION and buffer.name is not None]
         known = named if self.on_leaving is not None else list(filter(self.ticker.is_known, named))
         if any(buffer not in self.operands for buffer in known):

@@ -40,13 +40,27 @@ def state_of(optimizer: Optimizer, parameter: Tensor) -> dict[Any, Any]:
     return state if isinstance(state, dict) else {}
 
 
+def state_by_path(optimizer: Optimizer, parameter: Tensor) -> list[tuple[Any, Any]]:
+    """With the tensors that a subclass wraps in its place, as 8-bit state does its codes."""
+    found = []
+    for key, value in state_of(optimizer, parameter).items():
+        inner = _torch.inner_tensors(value) if isinstance(value, Tensor) else {}
+        found += [(f"{key}{path}", part) for path, part in inner.items()] or [(key, value)]
+    return found
+
+
 def tensors_of(optimizer: Optimizer, parameters: list[Tensor]) -> list[Any]:
-    return [tensor for p in parameters for tensor in (p, p.grad, *state_of(optimizer, p).values())]
+    return [tensor for p in parameters for tensor in (p, p.grad, *_torch.unwrapped(state_of(optimizer, p).values()))]
 
 
 def changed_by(optimizer: Optimizer, parameters: Iterable[Tensor]) -> list[Any]:
     """What a step is taken to write, whether or not a mark says so."""
-    return [tensor for p in parameters if is_trained(p) for tensor in (p, *state_of(optimizer, p).values())]
+    return [
+        tensor
+        for p in parameters
+        if is_trained(p)
+        for tensor in (p, *_torch.unwrapped(state_of(optimizer, p).values()))
+    ]
 
 
 def can_slice(update: Update) -> bool:

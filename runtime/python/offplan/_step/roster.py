@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from offplan import _native
+from offplan import _native, _torch
 from offplan._memory.buffers import GRADIENT, PARAMETER
 from offplan._step.features import ENTER, FORWARD
 from offplan._step.models import Models, is_trainable, join, lines_by_root, lines_of, number_of, prefix_of
@@ -45,7 +45,9 @@ class Role:
         if not self.has_class_of(root):
             return False
         if self.lines is None:
-            return self.weights <= {name for name, _ in root.named_parameters(self.prefix, remove_duplicate=False)}
+            return {name.partition("/")[0] for name in self.weights} <= {
+                name for name, _ in _torch.named_weights(root, self.prefix, False)
+            }
         return lines_of(root, self.prefix) == self.lines
 
 

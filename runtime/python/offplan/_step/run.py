@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,7 +23,7 @@ from offplan._step.features import STEP, Feature, Features, Update
 from offplan._step.operations import Operations
 from offplan._step.optimizers import parameters_of, state_of
 from offplan._step.ticks import Ticker
-from offplan._step.updates import Updater
+from offplan._step.updates import HiddenUpdates, Updater
 from offplan._torch.patches import Patches
 
 # Extensions are loaded on first use, so within this many steps.
@@ -43,6 +44,7 @@ class Run(ABC):
         self.ticker: Ticker | None = None
         self.features, self.patches, self.boundaries = Features(), Patches(), Boundaries()
         self.steps = 0
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Those whose `step` has yet to be called.
         self.updating = self.identified = self.about_to_train = False
         self.diversion: Callable[[Update], Any] | None = None
         self.left_in_place: Counter[str] = Counter()  # Bytes of parameters that cannot move, by the reason.
@@ -84,14 +86,14 @@ class Run(ABC):
         ticker = Ticker(Registry(self.open_engine(device), device), self.features, self.before_pass)
         self.operations = Operations(ticker)
         self.updater = Updater(self.operations, lambda optimizer: self.introduce(ticker, parameters_of(optimizer)))
-        self.features.add(self.operations)
+        self.features.add(self.operations, self.operations.keepsakes, HiddenUpdates(self.updater, self.optimizers))
         self.ticker = ticker
         device.attach(self.patches, ticker.make_room_in_operation)
         self.opened(ticker)
 
     def ticker_for(self, module: nn.Module) -> Ticker | None:
         """Until the script is about to train, a pass on the CPU may be one that a constructor makes to find a size."""
-        if self.open_for(module.parameters(), self.about_to_train and torch.is_grad_enabled()) is None:
+        if self.open_for(_torch.weights(module), self.about_to_train and torch.is_grad_enabled()) is None:
             self.called_elsewhere(module)
         return self.ticker
 
@@ -102,6 +104,7 @@ class Run(ABC):
 
     def take_in_optimizer(self, optimizer: Optimizer) -> None:
         self.about_to_train = self.boundaries.has_optimizer = True
+        self.optimizers.add(optimizer)
         parameters = parameters_of(optimizer)
         self.take_in(parameters, ())
         if self.ticker is not None and self.ticker.attends():
@@ -142,6 +145,7 @@ class Run(ABC):
 
     def step(self, update: Update) -> Any:
         optimizer = update.optimizer  # If another is at work, it has called this one.
+        self.optimizers.discard(optimizer)
         ticker = None if self.updating else self.open_for(parameters_of(optimizer), training=True)
         trains = not self.updating and self.diversion is None
         if trains and not self.steps and (ticker is None or not ticker.buffers.by_name):

@@ -52,7 +52,7 @@ def owner(buffer: Buffer) -> str:
 
 def parameters_at(module: nn.Module) -> Iterable[Tensor]:
     """What a call of the module is taken to use before its next part reports."""
-    return module.parameters() if _torch.is_compiled(module) else _torch.own_parameters(module)
+    return _torch.weights(module) if _torch.is_compiled(module) else _torch.own_weights(module)
 
 
 def as_saved(saved: _native.Saved, unpacked: Tensor) -> Tensor:
@@ -172,13 +172,18 @@ class Ticker(_native.Pacer[Buffer]):
             buffer = self.adopt(parameter, PARAMETER, name)
         if buffer is None:
             inner = _torch.inner_tensors(parameter).items()
-            return list(filter(None, (self.adopt(part, PARAMETER, name and name + path) for path, part in inner)))
+            return self.adopt_parts(inner, name)
+        if not parameter.requires_grad and _torch.local(parameter) is parameter:
+            return [buffer, *self.adopt_parts(_torch.attached_tensors(parameter).items(), name)]
         if buffer.name is None or _torch.has_gradient_hook(parameter, self.gradient_ready):
             return [buffer]
         # FSDP would call a shard's hooks on a stream of its own.
         if _torch.is_trainable_leaf(parameter) and _torch.local(parameter) is parameter:
             self.hook_gradient(parameter, buffer.name, self.gradient_ready)
         return [buffer]
+
+    def adopt_parts(self, parts: Iterable[tuple[str, Tensor]], name: str | None) -> list[Buffer]:
+        return list(filter(None, (self.adopt(part, PARAMETER, name and name + path) for path, part in parts)))
 
     def adopt_parameters(self, parameters: Iterable[Tensor]) -> list[Buffer]:
         """Catches up with whatever the script has added or replaced."""
@@ -187,13 +192,13 @@ class Ticker(_native.Pacer[Buffer]):
             if not _torch.is_small(parameter):
                 buffers += self.adopt_parameter(parameter)
         for buffer in buffers:
-            if buffer.name is None:
+            if buffer.name is None and buffer.kind == PARAMETER:
                 self.name_parameters()
                 break
         return buffers
 
     def name_parameters(self) -> None:
-        for name, parameter in self.models.parameters():
+        for name, parameter in self.models.weights():
             self.adopt_parameter(parameter, name)
 
     def follow_new_names(self, former: Container[str]) -> None:
@@ -204,6 +209,10 @@ class Ticker(_native.Pacer[Buffer]):
 
     def take_in(self, tensors: Iterable[object], kind: int, keep: Iterable[object] = ()) -> None:
         """Adopts tensors between ticks, and makes room for more."""
+        tensors, keep = _torch.unwrapped(tensors), _torch.unwrapped(keep)
+        tensors += [
+            part for one in tensors if isinstance(one, Tensor) for part in _torch.attached_tensors(one).values()
+        ]
         if [tensor for tensor in tensors if not self.buffers.find(tensor) and self.adopt(tensor, kind)]:
             self.call(self.engine.make_room, self.buffers.find_all(keep))
             if self.device.gpu < 0:
@@ -213,7 +222,8 @@ class Ticker(_native.Pacer[Buffer]):
 
     def weights_of(self, module: nn.Module) -> list[Buffer]:
         with _torch.unseen():
-            return self.adopt_parameters(parameters_at(module))
+            weights = self.adopt_parameters(parameters_at(module))
+        return [] if _torch.is_compiled(module) and self.features.tell(Feature.ticks_within, module) else weights
 
     def ask_for_turn(self, module: nn.Module, inputs: object) -> tuple[str, int] | None:
         with self.lock:  # Or another thread could take the turn before this call is on the stack.
@@ -310,14 +320,17 @@ class Ticker(_native.Pacer[Buffer]):
             tensors = fetch()
         finally:
             self.unpacked = outer
+        if unpacked and unpacked[0].is_compiled:
+            self.features.tell(Feature.on_handover, unpacked)
         if len(unpacked) != sum(tensor is not None for tensor in tensors):  # Other hooks have packed them.
             return tensors
         holders = iter(unpacked)
         return tuple(None if tensor is None else as_saved(next(holders), tensor) for tensor in tensors)
 
-    def accumulate(self, name: str, _: Tensor) -> None:
-        gradient = self.buffers.by_name.get((GRADIENT, name))
-        self.tick(ACCUMULATE, name, () if gradient is None else (gradient,))
+    def accumulate(self, name: str, addend: Tensor) -> None:
+        """The addend has a buffer if compiled code made it."""
+        gradient, other = self.buffers.by_name.get((GRADIENT, name)), self.buffers.find(addend)
+        self.tick(ACCUMULATE, name, list(filter(None, dict.fromkeys((gradient, other)))))
 
     def hook_gradient(self, parameter: Tensor, name: str, ready: Callable[[Tensor], None]) -> None:
         may_change = self.roster is None or self.engine.has_fallback()  # Which plan is in force, at any call.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from offplan import _torch
 from offplan._memory.buffers import GRADIENT, STATE, Buffer
-from offplan._step.features import UPDATE, Feature, Member, Update
+from offplan._step.features import UPDATE, Call, Feature, Member, Update
 from offplan._step.operations import Operations
 from offplan._step.optimizers import (
     INDEPENDENT,
@@ -20,7 +20,7 @@ from offplan._step.optimizers import (
     changed_by,
     members_of,
     parameters_of,
-    state_of,
+    state_by_path,
     step_on,
     tensors_of,
 )
@@ -150,10 +150,10 @@ class Updater:
                 ticker.adopt(parameter.grad, GRADIENT, self.name(parameter))
         self.adopt_state(optimizer, parameters)
 
-    def adopt_state(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+    def adopt_state(self, optimizer: Optimizer, parameters: list[Tensor], steps: bool = True) -> None:
         for parameter in parameters:
             name = self.name(parameter)
-            for key, value in state_of(optimizer, parameter).items() if name is not None else ():
+            for key, value in state_by_path(optimizer, parameter) if name is not None else ():
                 buffer = self.ticker.buffers.find(value)
                 if buffer is None and (not isinstance(value, Tensor) or _torch.is_small(value)):
                     continue
@@ -162,3 +162,28 @@ class Updater:
                 # An unknown optimizer may hand it to a kernel of its own, and a DTensor cannot hold a CPU tensor.
                 if buffer is not None:
                     buffer.exposed = type(optimizer) not in INDEPENDENT or parallel.is_distributed(value)
+                    buffer.exposed |= not steps or (isinstance(key, str) and "/" in key)
+                    self.operations.keepsakes.name([buffer], at_once=True)
+
+
+class HiddenUpdates(Feature):
+    """Finds the state of optimizers whose `step` is never called, because hooks update each parameter in backward. The
+    recording then sees where it is used."""
+
+    def __init__(self, updater: Updater, optimizers: Iterable[Optimizer]) -> None:
+        self.updater, self.optimizers = updater, optimizers
+        self.latest: list[Tensor] = []
+
+    def after_accumulation(self, parameter: Tensor) -> None:
+        """The script's hook for this one may be still to come."""
+        hooked = [parameter] if _torch.gradient_hook_count(parameter) > 1 else []
+        self.adopt([*self.latest, *hooked])
+        self.latest = hooked
+
+    def before_call(self, call: Call) -> None:
+        self.adopt(self.latest)
+        self.latest = []
+
+    def adopt(self, parameters: list[Tensor]) -> None:
+        for optimizer in self.optimizers if parameters else ():
+            self.updater.adopt_state(optimizer, parameters, steps=False)

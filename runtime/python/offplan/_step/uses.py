@@ -6,28 +6,38 @@ from collections.abc import Callable
 from typing import Any
 
 from offplan import _native, _torch
+from offplan._memory import addresses, reads
 from offplan._memory.buffers import Buffer
 from offplan._step.ticks import Ticker
+from offplan._torch import compiling
 
 
 class Uses(_torch.Observer):
     def __init__(self, ticker: Ticker, found: Callable[[list[Buffer]], None]) -> None:
         super().__init__()
-        self.ticker, self.found, self.watching = ticker, found, True
+        self.ticker, self.found = ticker, found
+
+    def __enter__(self) -> Uses:
         _native.hide_observers(1)
+        addresses.listeners.append(self.note)
+        reads.listeners.append(self.note)
+        super().__enter__()
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        _native.hide_observers(-1)
+        addresses.listeners.remove(self.note)
+        reads.listeners.remove(self.note)
 
     @staticmethod
     def is_possible() -> bool:
-        """One call under a dispatch mode would leave a compiled function eager for good."""
-        return not _torch.has_compiled() and _torch.current_dispatch_mode() is None and _native.hide_observers(0)
+        return not compiling.is_under_way() and _torch.current_dispatch_mode() is None and _native.hide_observers(0)
 
     def observe(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if self.watching and self.ticker.attends():
-            with self.ticker.lock:
-                self.found(self.ticker.buffers.find_all(_torch.leaves((args, list(kwargs.values())))))
+        self.note(_torch.leaves((args, list(kwargs.values()))))
 
-    def leave(self) -> None:
-        self.watching = False
-        if _torch.current_dispatch_mode() is self:
-            _native.hide_observers(-1)
-        super().leave()
+    def note(self, values: list[Any]) -> None:
+        if self.is_wanted and self.ticker.attends():
+            with self.ticker.lock:
+                self.found(self.ticker.buffers.find_all(_torch.unwrapped(values)))

@@ -31,6 +31,12 @@ def node_name() -> str | None:
     return None if node is None else str(node.name())
 
 
+def receivers() -> list[Any]:
+    """Where the results of the node that backward is running go: to a leaf, to another node, or None for nowhere."""
+    node = _C._current_autograd_node()
+    return [getattr(after, "variable", after) for after, _ in (() if node is None else node.next_functions)]
+
+
 def queue_callback(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -61,9 +67,13 @@ def ensure_saved_tensor_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[A
         autograd._push_saved_tensors_default_hooks(pack, unpack)
 
 
-def withdraw_saved_tensor_hooks(pack: Callable[[Tensor], Any]) -> None:
+def is_saving_through(pack: Callable[[Tensor], Any]) -> bool:
     top = _C._autograd._top_saved_tensors_default_hooks(True)
-    if top is not None and top[0] == pack:
+    return top is not None and top[0] == pack
+
+
+def withdraw_saved_tensor_hooks(pack: Callable[[Tensor], Any]) -> None:
+    if is_saving_through(pack):
         _C._autograd._pop_saved_tensors_default_hooks()
 
 

@@ -70,6 +70,10 @@ def observe(on: bool) -> None:
     _C._dispatch_tls_set_dispatch_key_included(_C._parse_dispatch_key(_OWN), on)
 
 
+def is_observing() -> bool:
+    return bool(_C._dispatch_tls_is_dispatch_key_included(_C._parse_dispatch_key(_OWN)))
+
+
 @functools.cache
 def rule_for(name: str, overload: str) -> Rule:
     if not _C._jit_get_schemas_for_operator(name):

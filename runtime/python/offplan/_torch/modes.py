@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -15,16 +14,20 @@ _C: Any = torch._C
 _pyfunctorch: Any = pyfunctorch
 _VMAP_MODE = _C._parse_dispatch_key("VmapMode")
 
-FunctionMode = torch.overrides.TorchFunctionMode
 current_dispatch_mode: Callable[[], object] = _get_current_dispatch_mode
 # Hides our own calls from the script's and our function modes and subclasses.
 unseen: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
+
+
+class FunctionMode(torch.overrides.TorchFunctionMode):
+    """One of ours. They are only ever at the bottom of the stack."""
 
 
 class Observer(TorchDispatchMode):
     """A dispatch mode that changes no operation."""
 
     supports_higher_order_operators = True
+    is_wanted = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -46,6 +49,7 @@ class Observer(TorchDispatchMode):
 
     def leave(self) -> None:
         """Under a mode of the script's own it cannot leave the stack."""
+        self.is_wanted = False
         if current_dispatch_mode() is self:
             self.__exit__(None, None, None)
 
@@ -97,16 +101,19 @@ def function_mode_count() -> int:
 
 def remove_function_mode(mode: FunctionMode) -> bool:
     """Takes a mode from wherever it is on this thread's stack. It is not there while it handles a call."""
-    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
-    for other in reversed(stack):
-        if other is not mode:
-            _C._push_on_torch_function_stack(other)
+    stack = take_function_modes()
+    push_function_modes([other for other in stack if other is not mode])
     return mode in stack
 
 
-def has_compiled() -> bool:
-    """Whether torch.compile has seen any code in this process."""
-    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
+def take_function_modes() -> list[Any]:
+    """Empties the stack. The bottom comes first."""
+    return [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+
+
+def push_function_modes(modes: list[Any]) -> None:
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
 
 
 def never_compile(function: Callable[..., Any], callees_too: bool = True) -> None:

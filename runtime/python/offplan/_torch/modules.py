@@ -8,14 +8,42 @@ from types import CellType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from offplan._torch.modes import unseen
+from offplan._torch.tensors import is_small
 
 TRUSTED = frozenset({"torch", "typing_extensions", *sys.stdlib_module_names})
 
 
-def own_parameters(module: nn.Module) -> list[nn.Parameter]:
+def own_weights(module: nn.Module) -> list[Tensor]:
+    """Its parameters, and those of its buffers that are large and no part of a graph."""
     values = module._parameters.values()
-    return [value for value in values if type(value) is nn.Parameter or isinstance(value, nn.Parameter)]
+    parameters: list[Tensor] = [v for v in values if type(v) is nn.Parameter or isinstance(v, nn.Parameter)]
+    return parameters + [value for value in module._buffers.values() if is_weighty(value)]
+
+
+def is_weighty(buffer: object) -> bool:
+    if not isinstance(buffer, Tensor) or nn.parameter.is_lazy(buffer):
+        return False
+    with unseen():
+        return not is_small(buffer) and not buffer.requires_grad
+
+
+def named_weights(root: nn.Module, prefix: str = "", remove_duplicate: bool = True) -> list[tuple[str, Tensor]]:
+    buffers = [pair for pair in root.named_buffers(prefix, True, remove_duplicate) if is_weighty(pair[1])]
+    return [*root.named_parameters(prefix, True, remove_duplicate), *buffers]
+
+
+def weights(root: nn.Module) -> list[Tensor]:
+    return [weight for _, weight in named_weights(root)]
+
+
+def compiler_options(module: nn.Module) -> dict[str, Any]:
+    """Inductor's, for a compiled module. Empty under another compiler."""
+    forward = vars(module).get("forward") or getattr(type(module), "forward", None)
+    getter = getattr(module._compiled_call_impl or forward, "get_compiler_config", None)
+    return (getter and getter()) or {}
 
 
 def is_compiled(module: nn.Module) -> bool:

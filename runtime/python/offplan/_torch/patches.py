@@ -27,6 +27,7 @@ Target = tuple[Any, str]
 CORE, GPU, COLLECTIVES, FUNCTIONAL = "training", "a GPU", "collectives", "functional collectives"
 DDP, FSDP, CHECKPOINTS = "DistributedDataParallel", "FSDP2", "distributed checkpoints"
 TRITON, TRANSFORMERS, CHECKPOINTING = "Triton", "transformers", "torch.utils.checkpoint"
+DYNAMO, INDUCTOR = "torch.compile", "Inductor"
 
 
 class Place(NamedTuple):
@@ -45,6 +46,7 @@ def _place(part: str, *paths: str | Callable[[], Iterable[Target]]) -> Place:
 
 
 _GROUPS = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+_GENERATOR = "torch.utils.checkpoint:_checkpoint_without_reentrant_generator"
 _SHARDS = "torch.distributed.fsdp._fully_shard._fsdp_param"
 
 CALL_MODULE = _place(CORE, "torch.nn:Module.__call__")
@@ -53,6 +55,7 @@ FILL_OPTIMIZER = _place(CORE, "torch.optim:Optimizer.add_param_group", "torch.op
 LOAD_OPTIMIZER = _place(CORE, "torch.optim:Optimizer.load_state_dict")
 DIFFERENTIATE = _place(CORE, "torch.autograd:backward", "torch.autograd:grad")
 FORBID_SAVED_TENSOR_HOOKS = _place(CORE, "torch._C:_autograd._saved_tensors_hooks_disable")
+FIND_SCRIPTS_HOOKS = _place(CORE, "?torch.utils.checkpoint:_current_user_saved_tensors_hooks")
 SAVED_TENSORS = _place(CORE, "torch.autograd.function:BackwardCFunction.saved_tensors")
 CLEAR_CASTS = _place(CORE, "torch:clear_autocast_cache")
 ENTER_AUTOCAST = _place(CORE, "torch:autocast_increment_nesting")
@@ -70,10 +73,14 @@ TAKE_ADDRESS = _place(
 )
 ASSIGN_DATA = _place(CORE, "torch._C:TensorBase.data")
 RUN_BACKWARD = _place(CORE, "torch._C:_ImperativeEngine.run_backward")
+COPY = _place(CORE, "torch._C:TensorBase.clone", "torch._C:_VariableFunctionsClass.zeros_like")
 RANDOM_STATE = _place(CORE, *(f"torch:Generator.{name}" for name in ("get_state", "set_state", "manual_seed", "seed")))
 
 CHECKPOINT_REENTRANT = _place(CHECKPOINTING, "torch.utils.checkpoint:CheckpointFunction.forward")
-CHECKPOINT = _place(CHECKPOINTING, "torch.utils.checkpoint:_checkpoint_without_reentrant_generator")
+CHECKPOINT = _place(CHECKPOINTING, lambda: _find(f"?{_GENERATOR}_impl") or _find(_GENERATOR))
+
+MAKE_COMPILER = _place(DYNAMO, "?torch._dynamo.eval_frame:OptimizeContext.__init__")
+LOAD_GENERATED = _place(INDUCTOR, "?torch._inductor.codecache:_reload_python_module")
 
 SET_ALLOCATOR = _place(GPU, "torch._C:_accelerator_setAllocatorSettings")
 EMPTY_CACHE = _place(GPU, "torch._C:_cuda_emptyCache", "?torch._C:_accelerator_emptyCache")

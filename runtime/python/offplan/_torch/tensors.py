@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -88,11 +88,19 @@ def is_small(tensor: Tensor) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its storage, dtype and layout are all there is to its values."""
-    return (
-        type(tensor) in PLAIN_TYPES
-        and storage_key(tensor) != 0
-        and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+    """Whether its storage, dtype and layout are all there is to it."""
+    return type(tensor) in PLAIN_TYPES and _is_as_stored(tensor)
+
+
+def has_plain_values(tensor: Tensor) -> bool:
+    """The same for what a kernel sees of it."""
+    with unseen():
+        return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and _is_as_stored(tensor)
+
+
+def _is_as_stored(tensor: Tensor) -> bool:
+    return storage_key(tensor) != 0 and not (
+        tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized or tensor.is_meta
     )
 
 
@@ -127,6 +135,24 @@ def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
         if isinstance(part, Tensor):
             found.update({f"/{name}{path}": inner for path, inner in (inner_tensors(part) or {"": part}).items()})
     return found
+
+
+def attached_tensors(weight: Tensor) -> dict[str, Tensor]:
+    """The large ones among a subclass's attributes and theirs, by their paths. bitsandbytes keeps its scales so."""
+    found: dict[str, Tensor] = {}
+    for name, value in () if type(weight) in PLAIN_TYPES else vars(weight).items():
+        parts = {} if isinstance(value, Tensor | nn.Module | type) else getattr(value, "__dict__", {})
+        for path, part in ((name, value), *((f"{name}/{key}", inner) for key, inner in parts.items())):
+            if type(part) is Tensor and not part.requires_grad and not is_small(part):
+                found[f"/{path}"] = part
+    return found
+
+
+def unwrapped(values: Iterable[Any]) -> list[Any]:
+    """With the tensors that each one wraps in its place."""
+    return [
+        part for value in values for part in (isinstance(value, Tensor) and inner_tensors(value).values()) or (value,)
+    ]
 
 
 def is_lent(storage: UntypedStorage) -> bool:

@@ -11,7 +11,7 @@ from offplan import _native, _torch
 from offplan._features.checkpoints.regions import Region, costly_kernel
 from offplan._step.features import Feature
 from offplan._step.ticks import Ticker
-from offplan._torch import lineage, patches
+from offplan._torch import compiling, lineage, patches
 from offplan._torch.patches import Function, Patches
 
 
@@ -35,7 +35,7 @@ class Reuse(Feature):
         """Compiled code would be compiled again for our dispatch key, and a CUDA graph writes unseen."""
         if not self.patches.active() or not self.ticker.attends() or _native.current_lineage() is not None:
             return None
-        if _torch.in_backward() or _torch.has_compiled() or self.ticker.buffers.addresses_fixed:
+        if _torch.in_backward() or compiling.is_under_way() or self.ticker.buffers.addresses_fixed:
             return None
         lineage.install(costly_kernel)
         return Region(self.ticker)

@@ -132,8 +132,8 @@ class HostUpdates(Updater, Feature):
             self.ticker.tick(OPERATION, label)
         super().end_whole(optimizer)
 
-    def adopt_state(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        super().adopt_state(optimizer, [p for p in parameters if not self.state.holds(optimizer, p)])
+    def adopt_state(self, optimizer: Optimizer, parameters: list[Tensor], steps: bool = True) -> None:
+        super().adopt_state(optimizer, [p for p in parameters if not self.state.holds(optimizer, p)], steps)
 
     def in_force(self) -> bool:
         """A CUDA graph would replay the update without us."""

@@ -33,7 +33,7 @@ from offplan._memory import exports
 from offplan._memory.buffers import ACTIVATION, PARAMETER, Buffer
 from offplan._step import features
 from offplan._step.ticks import Ticker
-from offplan._torch import leaves, patches
+from offplan._torch import compiling, leaves, patches
 from offplan._torch.patches import Patches
 
 # In evaluation these take a fused path that rounds differently, but not under a function mode.
@@ -95,7 +95,7 @@ class Tape(_torch.FunctionMode, features.Feature):
         self.on_entry(call.module)
 
     def is_possible(self) -> bool:
-        if _torch.function_mode_count() or _torch.has_compiled() or self.ticker.buffers.addresses_fixed:
+        if _torch.function_mode_count() or compiling.is_under_way() or self.ticker.buffers.addresses_fixed:
             return False
         return not any(map(takes_fast_path, self.fast.values()))
 
@@ -104,6 +104,9 @@ class Tape(_torch.FunctionMode, features.Feature):
         if self.installed and (takes_fast_path(module) or _torch.is_compiled(module)):
             self.stop()
             self.casts.blind = True
+
+    def on_compiled_call(self) -> None:
+        self.casts.blind = True
 
     def on_return(self) -> None:
         self.stop()

@@ -123,7 +123,9 @@ class Stage:
     def adopt(self, take: Take) -> None:
         """The engine is at work on it."""
         self.current = take
-        self.set_features([*kit.for_recording(self.ticker), *filter(None, (take.calls, self.survey, self.early))])
+        self.set_features(
+            [*kit.for_recording(self.session, self.ticker), *filter(None, (take.calls, self.survey, self.early))]
+        )
         self.allow_room()
 
     def allow_room(self) -> None:

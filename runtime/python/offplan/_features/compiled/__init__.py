@@ -1,0 +1,1 @@
+"""Ticks within the code that Inductor generates."""

@@ -1,0 +1,205 @@
+"""Code that Inductor has compiled, whose weights, activations, gradients and state move between its kernels."""
+
+import mock_triton
+import pytest
+import torch
+import torch._inductor.compile_fx  # Once, instead of in every run.
+from harness import DEVICE, MIB, assert_on_plan, placed
+from models import STEPS, Net, train
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = pytest.mark.any_device
+
+WIDTH, LAYERS = 256, 6
+TENSOR_BYTES = 4 * WIDTH * WIDTH
+
+
+@pytest.fixture(autouse=True)
+def no_workers():
+    if DEVICE == "cuda":
+        mock_triton.compile_only()
+    with torch._inductor.config.patch(
+        {"compile_threads": 1, "use_static_cuda_launcher": False, "triton.autotune_pointwise": False}
+    ):
+        yield
+
+
+class Chain(nn.Module):
+    """On the mock GPU it has only matrix products, for which Inductor writes no kernel."""
+
+    def __init__(self, layers=LAYERS):
+        super().__init__()
+        self.layers = nn.Sequential(*(self.layer() for _ in range(layers)))
+        placed(self)
+
+    def layer(self):
+        return nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.Tanh() if DEVICE == "cpu" else nn.Identity())
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+def rows(step):
+    return placed(torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(step)))
+
+
+def training(prepare, passes=1, layers=LAYERS):
+    def script(see):
+        model = Chain(layers)
+        optimizer, call = torch.optim.AdamW(model.parameters()), prepare(model)
+        for step in range(STEPS):
+            for number in range(passes):
+                (loss := call(rows(passes * step + number)).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            see(loss)
+        see(model, optimizer, counters["stats"]["unique_graphs"])
+
+    return script
+
+
+def in_place(model):
+    model.compile()
+    return model
+
+
+def by_layer(model):
+    model.layers = nn.Sequential(*map(torch.compile, model.layers))
+    return model
+
+
+def by_checkpointed_halves(model):
+    halves = [torch.compile(model.layers[: LAYERS // 2]), torch.compile(model.layers[LAYERS // 2 :])]
+    model.forward = lambda x: halves[1](checkpoint(halves[0], x, use_reentrant=False))
+    return model
+
+
+@pytest.mark.parametrize(("prepare", "passes"), [(torch.compile, 1), (in_place, 4)])
+def test_a_model_compiled_whole_needs_room_for_one_kernel(stages, prepare, passes):
+    run = stages.compare(training(prepare, passes), timed_steps=1)
+    assert_on_plan(run)
+    assert run.peak <= run.stats["limit_bytes"] or DEVICE == "cpu"  # There the compiler itself sets the peak.
+    assert run.stats["unplanned_fetches"] <= 4 * LAYERS
+    used = stages.query(
+        "SELECT kind, max(count) FROM (SELECT buffers.kind, count(*) AS count FROM uses JOIN buffers ON buffers.id = "
+        "buffer JOIN ticks ON ticks.id BETWEEN first_tick AND last_tick WHERE phase IN ('forward', 'backward') "
+        "GROUP BY ticks.id, buffers.kind) GROUP BY kind"
+    )
+    assert {kind for kind, _ in used} == {"activation", "gradient", "parameter"}
+    assert max(count for _, count in used) <= 3
+    ((unmanaged,),) = stages.query(
+        "SELECT max(unmanaged_bytes) - min(unmanaged_bytes) FROM ticks WHERE label LIKE '%compiled>'"
+    )
+    assert unmanaged <= 4 * TENSOR_BYTES
+
+
+@pytest.mark.parametrize("prepare", [by_layer, by_checkpointed_halves, lambda model: torch.compile(model.forward)])
+def test_other_ways_to_compile(stages, prepare):
+    assert_on_plan(stages.compare(training(prepare), timed_steps=1))
+    assert stages.query("SELECT count(*) FROM ticks WHERE label LIKE '%compiled>'")[0][0] > LAYERS
+
+
+def test_every_move_and_auto(stages):
+    script = training(torch.compile)
+    run = stages.compare_forced(script, timed_steps=1)
+    assert run.stats["early_updates"] == (STEPS - 1) * LAYERS
+    assert stages.auto(script, run.stats["limit_bytes"] + 32 * MIB).seen == run.seen
+
+
+def test_outputs_that_the_script_keeps_and_a_second_backward_pass(stages):
+    class Open(Chain):
+        def forward(self, x):
+            hidden = self.layers[0](x)
+            return hidden, x @ self.layers[1][0].weight, self.layers[2:](hidden)
+
+    def script(see):
+        torch._functorch.config.donated_buffer = False
+        model, kept = Open(), []
+        optimizer, call = torch.optim.AdamW(model.parameters()), torch.compile(model)
+        for step in range(STEPS):
+            *kept, last = call(rows(step))
+            last.sum().backward(retain_graph=True)
+            (last.square().mean() + kept[1].mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            see(kept)
+        see(model)
+
+    stages.compare(script, timed_steps=1)
+
+
+def test_inference_streams_its_weights_and_writes_none_twice(stages):
+    def script(see):
+        call = torch.compile(Chain().requires_grad_(False))
+        see([call(rows(step)) for step in range(STEPS)])
+
+    run = stages.compare(script)
+    assert run.stats["fetched_bytes"]["parameter"] >= (STEPS - 1) * (LAYERS - 2) * TENSOR_BYTES
+    assert run.stats["stored_bytes"]["parameter"] <= LAYERS * TENSOR_BYTES
+
+
+def test_what_a_generated_kernel_only_reads_is_not_written_back(stages):
+    """The mock runs no kernel of Triton's, so this looks at no values."""
+
+    class Scaled(Chain):
+        def __init__(self):
+            super().__init__(1)
+            self.scales = nn.ParameterList(nn.Parameter(rows(n), requires_grad=False) for n in range(LAYERS))
+
+        def forward(self, x):
+            for scale in self.scales:
+                x = self.layers(x * scale)
+            return x.square().mean()
+
+    stages.record(lambda see: train(see, torch.compile(Scaled()), data=rows), 1)
+    assert stages.query("SELECT max(writes) FROM uses JOIN buffers ON id = buffer WHERE name LIKE '%scales%'") == [(0,)]
+
+
+class Momentum(torch.optim.Optimizer):
+    def __init__(self, parameters, update):
+        super().__init__(parameters, {})
+        self.update = update
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            if not state:
+                state["mean"] = torch.zeros_like(parameter)
+            self.update(parameter.detach(), parameter.grad, state["mean"])
+
+
+def nudge(weight, gradient, mean):
+    weight.sub_(mean.mul_(0.9).add_(gradient), alpha=0.01)
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.cpu_only)])
+def test_an_optimizer_streams_whatever_is_compiled(stages, is_compiled):
+    def script(see):
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+        model = Chain()
+        model.register_forward_hook(lambda *call: call[2].square().mean())
+        train(see, model, Momentum(model.parameters(), torch.compile(nudge) if is_compiled else nudge), data=rows)
+        see(counters["stats"]["unique_graphs"])
+
+    assert_on_plan(stages.compare(script, timed_steps=1))
+    spans = stages.query("SELECT first_tick, last_tick FROM uses JOIN buffers ON id = buffer WHERE kind = 'state'")
+    assert len({first for first, _ in spans}) == LAYERS
+
+
+def test_a_compiled_helper_leaves_recomputation_and_reuse_on(stages):
+    def script(see):
+        helper = torch.compile(torch.sin, backend="aot_eager")
+        model = Net()
+        model.blocks[0].is_checkpointed = True
+        for part in (model.blocks[0].down, model.head):
+            part.register_forward_hook(lambda *call: helper(call[2]))
+        train(see, model)
+        see(counters["stats"]["unique_graphs"])
+
+    run = stages.compare_forced(script, timed_steps=1)
+    assert run.stats["reused_bytes"] > 0
+    again = stages.recompute(script)
+    assert again.seen == run.seen and again.stats["recomputed_bytes"] > 0
