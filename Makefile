@@ -3,6 +3,7 @@ VENV ?= .venv
 TORCH ?= newest
 CUDA_TORCH ?= newest
 CUDA_VENV ?= .venv-cuda-$(CUDA_TORCH)
+STACK_VENV ?= .venv-stack
 PEERS_TORCH ?= 2.11
 PEERS_VENV ?= .venv-peers-$(PEERS_TORCH)
 WHEEL_VENV ?= .venv-wheel
@@ -29,7 +30,7 @@ ctest = ctest --test-dir $(1) --parallel $(JOBS) --output-on-failure --no-tests=
 files = git ls-files --cached --others --exclude-standard -z $(1) | xargs -0r
 
 .PHONY: all environment configure demo test test-c test-python test-cuda test-frameworks test-packaging test-peers \
-        lint sanitize sanitize-address sanitize-thread wheel
+        test-stack lint sanitize sanitize-address sanitize-thread wheel
 .NOTPARALLEL:
 
 all: configure
@@ -53,7 +54,7 @@ test-c: all
 
 test-python: all
 	@scripts/system-packages browser
-	$(call using,$(BUILD)) $(python) -m pytest -n $(JOBS) -m 'not packaging and not frameworks and not cuda' $(TESTS)
+	$(call using,$(BUILD)) $(python) -m pytest -n $(JOBS) -m 'not packaging and not frameworks and not cuda and not stack' $(TESTS)
 
 test-cuda: all
 	@scripts/environment $(CUDA_VENV) cuda-$(CUDA_TORCH) test frameworks
@@ -64,7 +65,11 @@ test-frameworks: all
 	@scripts/environment $(venv) $(TORCH) frameworks users
 	$(call using,$(BUILD)) $(python) -m pytest -n $(JOBS) -m frameworks tests/python
 
-# The peers get an environment of their own, since the frameworks import them wherever they are installed.
+# These two get environments of their own, since the frameworks import their libraries wherever those are installed.
+test-stack: all
+	@scripts/environment $(STACK_VENV) $(TORCH) test stack
+	$(call using,$(BUILD)) $(abspath $(STACK_VENV))/bin/python -m pytest -n $(JOBS) -m stack tests/python/test_stacks.py
+
 test-peers: all
 	@scripts/environment $(PEERS_VENV) cuda-$(PEERS_TORCH) test peers
 	$(call using,$(BUILD)) $(BUILD)/tests/drygpu/drygpu --values $(abspath $(PEERS_VENV))/bin/python -m pytest \

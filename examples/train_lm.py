@@ -10,13 +10,16 @@ from text import TEXT
 parser = argparse.ArgumentParser(description=__doc__)
 for flag, default in {"layers": 12, "width": 512, "batch": 8, "length": 256, "steps": 8}.items():
     parser.add_argument(f"--{flag}", type=int, default=default)
+parser.add_argument("--compile", action="store_true", help="compile the model whole")
 args = parser.parse_args()
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 torch.manual_seed(0)
-torch.use_deterministic_algorithms(device.type == "cuda")
+torch.use_deterministic_algorithms(device.type == "cuda" or args.compile)
 windows = torch.tensor(list(TEXT.encode())).unfold(0, args.length + 1, 1)
 model = LanguageModel(args.layers, args.width, args.length).to(device)
+if args.compile:
+    model.compile()
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
 for step in range(1, args.steps + 1):
     began = time.perf_counter()

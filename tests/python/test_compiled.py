@@ -45,9 +45,9 @@ def rows(step):
     return placed(torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(step)))
 
 
-def training(prepare, passes=1, layers=LAYERS):
+def training(prepare, passes=1):
     def script(see):
-        model = Chain(layers)
+        model = Chain()
         optimizer, call = torch.optim.AdamW(model.parameters()), prepare(model)
         for step in range(STEPS):
             for number in range(passes):
@@ -65,6 +65,11 @@ def in_place(model):
     return model
 
 
+def with_free_sizes(model):
+    call = torch.compile(model)
+    return lambda x: (torch._dynamo.mark_dynamic(x, 0), call(x))[1]
+
+
 def by_layer(model):
     model.layers = nn.Sequential(*map(torch.compile, model.layers))
     return model
@@ -76,7 +81,7 @@ def by_checkpointed_halves(model):
     return model
 
 
-@pytest.mark.parametrize(("prepare", "passes"), [(torch.compile, 1), (in_place, 4)])
+@pytest.mark.parametrize(("prepare", "passes"), [(torch.compile, 1), (in_place, 4), (with_free_sizes, 1)])
 def test_a_model_compiled_whole_needs_room_for_one_kernel(stages, prepare, passes):
     run = stages.compare(training(prepare, passes), timed_steps=1)
     assert_on_plan(run)

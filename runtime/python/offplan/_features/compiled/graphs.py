@@ -57,7 +57,7 @@ class Graphs(Feature):
             return IDLE
         self.settle()
         if wrapper.kind == "backward":
-            backward = passes.Backward(self.operations, self.handed, wrapper.output_count)
+            backward = passes.Backward(self.operations, self.handed, wrapper.are_given)
             self.addends.append(backward.addends)
             return backward
         return (passes.Forward if wrapper.kind == "forward" else passes.Inference)(self.operations, self.held)

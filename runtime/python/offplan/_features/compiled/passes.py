@@ -88,20 +88,27 @@ class Forward(Ticking):
         self.ticker.compiled_node = _torch.forward_node() if self.saves else -1
 
 
+def match(are_given: list[bool], receivers: list[Any]) -> dict[int, Any]:
+    """By the positions of a backward pass's outputs. Sizes are inputs too, but have no place among autograd's edges.
+    A wrong guess costs only time."""
+    given, taking = [at for at, is_given in enumerate(are_given) if is_given], [r for r in receivers if r is not None]
+    if len(given) == len(taking):
+        return dict(zip(given, taking, strict=True))
+    return dict(enumerate(receivers, len(are_given) - len(receivers)))
+
+
 class Backward(Ticking):
     """Autograd gets all gradients at the end, but each can leave as soon as it is finished."""
 
     kind = UNPACK
 
-    def __init__(self, operations: Operations, held: list[_native.Saved], output_count: int) -> None:
+    def __init__(self, operations: Operations, held: list[_native.Saved], are_given: list[bool]) -> None:
         super().__init__(operations, held)
         self.saved = {saved.buffer: saved for saved in held}
         held.clear()
         for buffer in self.saved:
             buffer.idle_from = 0
-        # Sizes are inputs too, but have no place among autograd's edges. Most come first.
-        receivers = _torch.receivers()
-        self.receivers = dict(enumerate(receivers, output_count - len(receivers)))
+        self.receivers = match(are_given, _torch.receivers())
         self.addends: dict[int, _native.Saved] = {}  # By the identity of their parameter.
 
     def after(self, index: int, finished: dict[int, Any]) -> None:

@@ -19,7 +19,7 @@ FUSED_TRITON = re.compile(r"triton_(poi|red|per)_")
 class Wrapper:
     code: CodeType
     kind: str  # forward, backward or inference
-    output_count: int
+    are_given: list[bool]  # For each output: it is not None.
 
 
 @dataclass
@@ -76,6 +76,7 @@ class Flow:
         self.latest: dict[str, int] = {}  # The last launch that touches each allocation.
         self.launches: list[Launch] = []
         self.outputs: list[str | None] = []
+        self.are_given: list[bool] = []
         is_trailing = False
         for statement in flattened(function.body):
             reads = [name for name in names_in(statement, ast.Load) if name in self.homes]
@@ -94,6 +95,7 @@ class Flow:
         match statement:
             case ast.Return(ast.Tuple(values)):
                 self.outputs = [self.homes.get(viewed(value) or "") for value in values]
+                self.are_given = [not isinstance(value, ast.Constant) for value in values]
             case ast.Assign([ast.Name(name)], value) if viewed(value) in self.homes:
                 self.homes[name] = self.homes[viewed(value) or ""]
             case ast.Assign():
@@ -156,4 +158,4 @@ def rewrite(source: str, path: str) -> Wrapper | None:
     insert(function.body, before, after)
     function.body.insert(0, parsed(f"{PASS} = {GRAPH}()", function.body[0]))
     compiled = compile(ast.fix_missing_locations(ast.Module([function], [])), path, "exec", dont_inherit=True)
-    return Wrapper(next(code for code in compiled.co_consts if isinstance(code, CodeType)), kind[1], len(flow.outputs))
+    return Wrapper(next(code for code in compiled.co_consts if isinstance(code, CodeType)), kind[1], flow.are_given)
