@@ -31,7 +31,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
 def outcome(folder, *command):
     """The losses that it prints and the weights that it saves, and its peak."""
     folder.mkdir()
-    env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     done = subprocess.run(
         [sys.executable, "-c", MEASURED, *command], cwd=folder, env=env, capture_output=True, text=True
     )
@@ -39,7 +39,9 @@ def outcome(folder, *command):
     *lines, peak = done.stdout.splitlines()
     printed = [line.partition(" seconds")[0] for line in lines if line.startswith(("step", "losses"))]
     assert printed
-    return (printed, [path.read_bytes() for path in sorted(folder.rglob("*.safetensors"))]), int(peak)
+    files = [path.read_bytes() for path in sorted(folder.rglob("*.safetensors"))]
+    # The order of a header's metadata is random.
+    return (printed, [data[8 + int.from_bytes(data[:8], "little") :] for data in files]), int(peak)
 
 
 @pytest.mark.parametrize(
