@@ -42,7 +42,7 @@ def state_of(optimizer: Optimizer, parameter: Tensor) -> dict[Any, Any]:
 
 def state_by_path(optimizer: Optimizer, parameter: Tensor) -> list[tuple[Any, Any]]:
     """With the tensors that a subclass wraps in its place, as 8-bit state does its codes."""
-    found = []
+    found: list[tuple[Any, Any]] = []
     for key, value in state_of(optimizer, parameter).items():
         inner = _torch.inner_tensors(value) if isinstance(value, Tensor) else {}
         found += [(f"{key}{path}", part) for path, part in inner.items()] or [(key, value)]

@@ -20,7 +20,7 @@ def own_weights(module: nn.Module) -> list[Tensor]:
     """Its parameters, and those of its buffers that are large and no part of a graph."""
     values = module._parameters.values()
     parameters: list[Tensor] = [v for v in values if type(v) is nn.Parameter or isinstance(v, nn.Parameter)]
-    return parameters + [value for value in module._buffers.values() if is_weighty(value)]
+    return parameters + [value for value in module._buffers.values() if value is not None and is_weighty(value)]
 
 
 def is_weighty(buffer: object) -> bool:
