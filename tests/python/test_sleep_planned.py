@@ -65,8 +65,8 @@ def test_a_planned_run_stays_exact_and_on_its_plan(recorded, plain, limit):
     assert run.stats["steps_off_plan"] == 0
     if limit != "min":
         assert_on_plan(run)
-        table, state = 4 << 15, run.notes["state"]
-        assert run.notes["copied"][2:] == [state + state // 2 + table] * 4, "frozen weights are copied only once"
+        state = run.notes["state"]
+        assert run.notes["copied"][2:] == [state + state // 2] * 4, "frozen weights and buffers are copied only once"
 
 
 def loaded(plan, given):
