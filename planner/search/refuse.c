@@ -151,7 +151,7 @@ static phrase for_weights(const off_least *least, off_goal goal) {
                    tick->kind == OFFRT_TICK_UPDATE ? ", or use an optimizer with less state" : "");
     if (weights->largest->size_bytes < weights->bytes / 8)
         return say(
-            "use fewer weights in one call: compile blocks instead of the whole model, or split it into modules");
+            "use fewer weights in one call: split the largest modules, and compile with Inductor or block by block");
     return say("split %s among several modules, or give it a smaller dtype", name.text);
 }
 

@@ -56,6 +56,23 @@ static bool save(off_pacer *self, off_saved *saved, PyObject *tensor, PyObject *
            (quiet || tick_with(self, OFFRT_TICK_SAVE, saved->label, PySequence_Concat(self->owned, self->operands)));
 }
 
+/* Compiled code saves all its tensors at its end, which is no use of them. It unpacks them alike, long before it says
+ * that it needs one, so they must be valid throughout. */
+static bool save_for_compiled(off_pacer *self, off_saved *saved, PyObject *tensor, PyObject *key, int64_t fresh_bytes) {
+    off_ledger *ledger = off_pacer_ledger(self);
+    off_block *known = off_ledger_find(ledger, key);
+    if (known || !fresh_bytes)
+        off_saved_attach(saved, known);
+    else if (PyDict_GetItem(ledger->kept, key) ? !off_saved_keep(saved, ledger, key)
+                                               : !save(self, saved, tensor, key, fresh_bytes))
+        return false;
+    if (saved->buffer && saved->buffer->kind == OFFRT_ACTIVATION && saved->buffer->address) {
+        saved->buffer->exposed = true;
+        Py_CLEAR(saved->buffer->recipe);
+    }
+    return true;
+}
+
 /* An output refers to the node that saves it, so keeping it as it is would make a cycle that nothing collects. An alias
  * of a large leaf lets the count of its storage's tensors show whether the script still holds it. */
 static PyObject *pack(off_pacer *self, PyObject *const *arguments) {
@@ -74,13 +91,11 @@ static PyObject *pack(off_pacer *self, PyObject *const *arguments) {
     if (saved) {
         saved->computed = (char)!is_leaf;
         saved->is_compiled = (char)(attends && off_forward_node() == self->compiled_node);
-        off_block *known = off_ledger_find(off_pacer_ledger(self), key);
-        if (!attends || (saved->is_compiled && (known || as_it_is || !size_bytes)))
-            off_saved_attach(saved, known);
-        else if (!save(self, saved, tensor, key, as_it_is ? 0 : size_bytes))
+        int64_t fresh_bytes = as_it_is ? 0 : size_bytes;
+        if (!attends)
+            off_saved_attach(saved, off_ledger_find(off_pacer_ledger(self), key));
+        else if (!(saved->is_compiled ? save_for_compiled : save)(self, saved, tensor, key, fresh_bytes))
             Py_CLEAR(saved);
-        if (saved && saved->is_compiled && saved->buffer && saved->buffer->kind == OFFRT_ACTIVATION)
-            saved->buffer->exposed = true;
     }
     Py_XDECREF(key);
     return (PyObject *)saved;
@@ -88,8 +103,7 @@ static PyObject *pack(off_pacer *self, PyObject *const *arguments) {
 
 static bool report_unpack(off_pacer *self, const off_saved *saved) {
     off_block *buffer = saved->buffer;
-    if (saved->is_compiled &&
-        (!buffer || buffer->kind != OFFRT_ACTIVATION || (buffer->exposed && !off_is_set(buffer->recipe))))
+    if (saved->is_compiled && (!buffer || buffer->kind != OFFRT_ACTIVATION || buffer->exposed))
         return true;
     if (buffer && !off_pacer_tell(self, off_words.on_unpack, (PyObject *)buffer, NULL))
         return false;

@@ -1,11 +1,14 @@
 """Code that Inductor has compiled, whose weights, activations, gradients and state move between its kernels."""
 
+import functools
+
 import mock_triton
+import offplan
 import pytest
 import torch
 import torch._inductor.compile_fx  # Once, instead of in every run.
 from harness import DEVICE, MIB, assert_on_plan, placed
-from models import STEPS, Net, train
+from models import STEPS, Net, batch, train
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
@@ -45,17 +48,17 @@ def rows(step):
     return placed(torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(step)))
 
 
-def training(prepare, passes=1):
+def training(prepare, passes=1, model=None):
     def script(see):
-        model = Chain()
-        optimizer, call = torch.optim.AdamW(model.parameters()), prepare(model)
+        trained = Chain() if model is None else model
+        optimizer, call = torch.optim.AdamW(trained.parameters()), prepare(trained)
         for step in range(STEPS):
             for number in range(passes):
                 (loss := call(rows(passes * step + number)).square().mean()).backward()
             optimizer.step()
             optimizer.zero_grad()
             see(loss)
-        see(model, optimizer, counters["stats"]["unique_graphs"])
+        see(trained, optimizer, counters["stats"]["unique_graphs"])
 
     return script
 
@@ -100,10 +103,83 @@ def test_a_model_compiled_whole_needs_room_for_one_kernel(stages, prepare, passe
     assert unmanaged <= 4 * TENSOR_BYTES
 
 
-@pytest.mark.parametrize("prepare", [by_layer, by_checkpointed_halves, lambda model: torch.compile(model.forward)])
+def after_an_eager_layer(model):
+    model.layers = nn.Sequential(model.layers[0], torch.compile(model.layers[1:]))
+    return model
+
+
+@pytest.mark.parametrize(
+    "prepare", [by_layer, after_an_eager_layer, by_checkpointed_halves, lambda model: torch.compile(model.forward)]
+)
 def test_other_ways_to_compile(stages, prepare):
-    assert_on_plan(stages.compare(training(prepare), timed_steps=1))
+    run = stages.compare(training(prepare), timed_steps=1)
+    assert_on_plan(run)
+    stages.generate("100%")
+    assert_on_plan(stages.run(training(prepare)))
     assert stages.query("SELECT count(*) FROM ticks WHERE label LIKE '%compiled>'")[0][0] > LAYERS
+
+
+def test_a_plan_that_is_loaded_after_compiling(stages):
+    def script(see):
+        model = torch.compile(Chain())
+        with offplan.load(stages.plan, model) as runtime:
+            training(lambda _: model, model=model)(see)
+            see.notes["off_plan"] = runtime.stats()["steps_off_plan"]
+
+    stages.record(training(torch.compile), 1)
+    stages.generate("min")
+    assert stages.execute(script).notes["off_plan"] == 0
+
+
+def test_gradients_of_a_block_that_is_called_again_and_again_are_not_kept(stages):
+    def looped(model):
+        block = torch.compile(model.layers[0])
+        model.forward = lambda x: functools.reduce(lambda y, _: block(y), range(12), x.requires_grad_())
+        return model
+
+    stages.compare(training(looped, passes=2), timed_steps=1)
+    made_in_backward = "SELECT count(*) FROM buffers JOIN ticks ON ticks.id = born WHERE phase = 'backward'"
+    assert stages.query(made_in_backward) == [(1,)]
+
+
+@pytest.mark.cpu_only
+def test_compiled_autograd_keeps_its_graph_or_is_refused(stages):
+    def script(see, in_time=True):
+        model = Chain(2).bfloat16()
+        optimizer = torch.optim.AdamW(model.parameters())
+        for step in range(STEPS):
+            torch._dynamo.config.compiled_autograd = in_time
+            loss = model(rows(step).bfloat16()).square().mean()
+            torch._dynamo.config.compiled_autograd = True
+            torch.compile(lambda value: value.backward(), backend="aot_eager")(loss)
+            optimizer.step()
+            optimizer.zero_grad()
+        see(model, counters["stats"]["unique_graphs"])
+
+    assert "uses compiled autograd" in stages.compare(script, timed_steps=1).messages
+    assert "before the model's first call" in stages.run(lambda see: script(see, False), fails=True).error
+
+
+def test_a_compiled_call_leaves_the_scripts_modes_in_their_order(stages):
+    def script(see):
+        helper = torch.compile(torch.sin, backend="eager")
+
+        def after(_):
+            torch.set_default_device(DEVICE)
+            see(helper(torch.ones(2)))
+            torch.set_default_device(None)
+
+        train(see, Net(1), after=after)
+
+    stages.compare(script, timed_steps=1)
+
+
+def test_a_step_that_is_compiled_whole_is_explained(stages):
+    def script(see):
+        model = Net(1)
+        torch.compile(lambda: model(batch(0)).backward(), backend="eager")()
+
+    assert "compile the model, and not a function" in stages.record(script).messages
 
 
 def test_every_move_and_auto(stages):

@@ -16,7 +16,7 @@ from offplan._memory.devices import Budget, say
 from offplan._step.hooks import Hooks
 from offplan._step.run import Run
 from offplan._step.ticks import Ticker
-from offplan._torch import ranks
+from offplan._torch import compiling, ranks
 from offplan._torch.ranks import Rank
 
 
@@ -73,6 +73,8 @@ class Session(Run):
 
     def at_exit(self) -> None:
         """Tensors stay where they are, and their homes stay mapped, for whatever runs after this."""
+        if compiling.process.has_had_calls and not self.steps and not (self.ticker and self.ticker.models.roots):
+            say("no model was called outside compiled code; compile the model, and not a function that calls it")
         if self.ticker is None:
             return
         try:

@@ -76,7 +76,7 @@ class Hooks:
             if is_compiling() or not own.attached:
                 return original(self, *args, **kwargs)
             ticker = run.ticker or open_for(self)
-            token = None if ticker is None else ticker.enter(self, args, kwargs)
+            token = None if ticker is None or id(self) == ticker.inlined else ticker.enter(self, args, kwargs)
             if ticker is None or token is None:
                 return original(self, *args, **kwargs)
             try:
@@ -121,6 +121,8 @@ class Hooks:
             self.run.operations.announce(arguments)
 
     def compiled_call(self) -> None:
+        if self.run.ticker is not None:
+            self.run.ticker.make_way_for_compiled_autograd()
         self.run.features.tell(Feature.on_compiled_call)
 
     def tame_transformers(self) -> None:

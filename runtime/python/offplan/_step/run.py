@@ -24,6 +24,7 @@ from offplan._step.operations import Operations
 from offplan._step.optimizers import parameters_of, state_of
 from offplan._step.ticks import Ticker
 from offplan._step.updates import HiddenUpdates, Updater
+from offplan._torch import compiling
 from offplan._torch.patches import Patches
 
 # Extensions are loaded on first use, so within this many steps.
@@ -109,6 +110,7 @@ class Run(ABC):
         self.take_in(parameters, ())
         if self.ticker is not None and self.ticker.attends():
             self.ticker.take_in([value for p in parameters for value in state_of(optimizer, p).values()], STATE)
+            self.ticker.make_way_for_compiled_autograd()
             self.ticker.watch_saved_tensors()  # The model may be a function that calls no module.
 
     def before_pass(self) -> None:
@@ -120,6 +122,11 @@ class Run(ABC):
         if self.ticker is None or _torch.in_backward():
             return
         self.about_to_train = True
+        if (self.ticker.hooks_autograd or self.ticker.has_hooked_pass) and compiling.compiles_backward():
+            raise _native.Error(
+                "compiled autograd would trace offplan's hooks, and give other results; set "
+                "`torch._dynamo.config.compiled_autograd = True` before the model's first call, or do without it"
+            )
         self.ticker.claim_for_backward()
         if self.ticker.attends():
             self.operations.close()

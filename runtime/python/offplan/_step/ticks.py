@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from offplan import _native, _torch
 from offplan._memory import addresses, mapped
 from offplan._memory.buffers import GRADIENT, PARAMETER, Buffer
+from offplan._memory.devices import say
 from offplan._memory.registry import Registry
 from offplan._step.features import (
     ACCUMULATE,
@@ -30,6 +31,7 @@ from offplan._step.features import (
 from offplan._step.models import Models, is_trainable, is_trained_by_call, prefix_of
 from offplan._step.roster import Roster
 from offplan._step.turn import Turn
+from offplan._torch import compiling
 
 # A slice holds tensors up to this size, or a single larger one. A GPU needs enough work to hide its launches, so its
 # slices are up to four times larger where the largest tensor needs that room anyway.
@@ -75,6 +77,8 @@ class Ticker(_native.Pacer[Buffer]):
         self.roster: Roster | None = None
         self.restored = False  # The weights have come back to stay.
         self.hooks: list[RemovableHandle] = []
+        self.hooks_autograd, self.has_hooked_pass = True, False  # The second is about the latest.
+        self.inlined = 0  # The identity of a module whose call is part of its compiled wrapper's.
         self.silent = [set() for _ in KINDS]
         self.tally = Counter(reused_bytes=0, early_updates=0, early_updates_missed=0)  # For the statistics.
         self.planned: set[str] | None = None  # The owners of the buffers that the plan in force uses.
@@ -265,6 +269,8 @@ class Ticker(_native.Pacer[Buffer]):
         if not outermost:
             return self.descend(module, self.name_of(module))
         if with_gradients:
+            self.make_way_for_compiled_autograd()
+            self.has_hooked_pass = self.hooks_autograd
             self.before_pass()
         if self.roster is not None:
             self.roster.place(prefix_of(self.name_of(module)), is_trained_by_call(module))
@@ -305,7 +311,16 @@ class Ticker(_native.Pacer[Buffer]):
     # ---- Autograd ----
 
     def watch_saved_tensors(self) -> None:
-        _torch.ensure_saved_tensor_hooks(self.pack, self.unpack)
+        if self.hooks_autograd:
+            _torch.ensure_saved_tensor_hooks(self.pack, self.unpack)
+
+    def make_way_for_compiled_autograd(self) -> None:
+        """Each hook would break its graph, and other graphs round differently."""
+        if self.hooks_autograd and compiling.may_compile_backward():
+            self.hooks_autograd = False
+            _torch.withdraw_saved_tensor_hooks(self.pack)
+            self.remove_hooks()
+            say("the script uses compiled autograd, so activations stay in place, and gradients do during backward")
 
     def before_backward(self, builds_graph: bool) -> None:
         """Autograd would copy the hooks for each node, and take the GIL for that. A module call puts them back."""
@@ -333,6 +348,8 @@ class Ticker(_native.Pacer[Buffer]):
         self.tick(ACCUMULATE, name, list(filter(None, dict.fromkeys((gradient, other)))))
 
     def hook_gradient(self, parameter: Tensor, name: str, ready: Callable[[Tensor], None]) -> None:
+        if not self.hooks_autograd:
+            return
         may_change = self.roster is None or self.engine.has_fallback()  # Which plan is in force, at any call.
         if may_change or name not in self.silent[ACCUMULATE]:
             self.hooks.append(parameter.register_hook(unserializable_hook(partial(self.accumulate, name))))

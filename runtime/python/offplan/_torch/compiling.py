@@ -20,7 +20,7 @@ class _Here(threading.local):
 
 
 class _Process:
-    sees_calls = False
+    sees_calls = has_had_calls = has_compiled_autograd = False
     has_cuda_graphs = False  # Some compiled code has asked for them. They bring an allocator of their own.
     listener: Callable[[], None] | None = None  # Hears of each compiled call.
 
@@ -35,7 +35,18 @@ def is_under_way() -> bool:
     return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
 
 
+def may_compile_backward() -> bool:
+    """Compiled autograd would trace the hooks of a pass that starts now."""
+    process.has_compiled_autograd |= bool(getattr(sys.modules.get("torch._dynamo.config"), "compiled_autograd", False))
+    return process.has_compiled_autograd
+
+
+def compiles_backward() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
+
+
 def _enter(options: dict[str, Any]) -> Callable[[], None]:
+    process.has_had_calls = True
     process.has_cuda_graphs |= bool(options.get("triton.cudagraphs"))
     if process.listener is not None:
         process.listener()
@@ -53,14 +64,18 @@ def _enter(options: dict[str, Any]) -> Callable[[], None]:
             lineage.observe(True)
         if isinstance(observer, modes.Observer) and observer.is_wanted:
             observer.__enter__()
-        if ours := [mode for mode in stack if isinstance(mode, modes.FunctionMode)]:
-            modes.push_function_modes([*ours, *modes.take_function_modes()])
+        now = modes.take_function_modes()
+        for place, mode in enumerate(stack):
+            if isinstance(mode, modes.FunctionMode):
+                now.insert(place, mode)
+        modes.push_function_modes(now)
 
     return leave
 
 
 def _attach(context: Any) -> None:
     """Dynamo calls these hooks around each call of what the context has compiled."""
+    may_compile_backward()
     context.enter_exit_hooks.append(functools.partial(_enter, context.compiler_config or {}))
 
 

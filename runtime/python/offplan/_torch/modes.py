@@ -20,7 +20,7 @@ unseen: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
 
 
 class FunctionMode(torch.overrides.TorchFunctionMode):
-    """One of ours. They are only ever at the bottom of the stack."""
+    """One of ours."""
 
 
 class Observer(TorchDispatchMode):

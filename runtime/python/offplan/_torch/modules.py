@@ -39,6 +39,11 @@ def weights(root: nn.Module) -> list[Tensor]:
     return [weight for _, weight in named_weights(root)]
 
 
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """What `torch.compile` was given."""
+    return module._modules.get("_orig_mod")
+
+
 def compiler_options(module: nn.Module) -> dict[str, Any]:
     """Inductor's, for a compiled module. Empty under another compiler."""
     forward = vars(module).get("forward") or getattr(type(module), "forward", None)

@@ -15,7 +15,7 @@ from offplan import _native, _torch
 from offplan._features.compiled import passes, wrappers
 from offplan._features.compiled.passes import Pass
 from offplan._memory.buffers import ACTIVATION
-from offplan._step.features import SAVE, Feature
+from offplan._step.features import SAVE, Call, Feature
 from offplan._step.operations import Operations
 from offplan._torch import compiling, patches
 from offplan._torch.imports import Imports
@@ -32,7 +32,7 @@ class Graphs(Feature):
         self.operations, self.ticker, self.in_models = operations, operations.ticker, in_models
         self.held: list[_native.Saved] = []  # What the latest forward pass has returned.
         self.handed: list[_native.Saved] = []  # What the next backward pass has been given.
-        self.addends: list[dict[int, _native.Saved]] = []
+        self.gradients = passes.Gradients()
         Graphs.current = self
         watch()
 
@@ -57,9 +57,7 @@ class Graphs(Feature):
             return IDLE
         self.settle()
         if wrapper.kind == "backward":
-            backward = passes.Backward(self.operations, self.handed, wrapper.are_given)
-            self.addends.append(backward.addends)
-            return backward
+            return passes.Backward(self.operations, self.handed, wrapper.are_given, self.gradients)
         return (passes.Forward if wrapper.kind == "forward" else passes.Inference)(self.operations, self.held)
 
     def settle(self) -> None:
@@ -71,10 +69,17 @@ class Graphs(Feature):
             self.ticker.tick(SAVE, f".<end{passes.SUFFIX}", own)
             self.held.clear()
 
+    def on_call(self, call: Call) -> None:
+        self.on_entry(call.module)
+
     def on_entry(self, module: nn.Module) -> None:
+        """A wrapper that is older than the run calls its module past our hook, so no such call ticks."""
         self.settle()
+        if (inner := _torch.wrapped_by(module)) is not None and self.ticks_within(module):
+            self.ticker.inlined = id(inner)
 
     def on_return(self) -> None:
+        self.ticker.inlined = 0
         self.settle()
 
     def before_backward(self) -> None:
@@ -84,16 +89,16 @@ class Graphs(Feature):
         self.handed[:] = [one for one in saved if one.buffer is not None and one.buffer.kind == ACTIVATION]
 
     def after_accumulation(self, parameter: Tensor) -> None:
-        for addends in self.addends:
-            addends.pop(id(parameter), None)
+        self.gradients.pending.pop(id(parameter), None)
 
-    def before_call(self, call: object) -> None:
+    def before_call(self, call: Call) -> None:
         self.on_step_end()
 
     def on_step_end(self) -> None:
         self.held.clear()
         self.handed.clear()
-        self.addends.clear()
+        self.gradients.pending.clear()
+        self.ticker.inlined = 0
 
     def close(self) -> None:
         self.on_step_end()

@@ -97,19 +97,29 @@ def match(are_given: list[bool], receivers: list[Any]) -> dict[int, Any]:
     return dict(enumerate(receivers, len(are_given) - len(receivers)))
 
 
+class Gradients:
+    def __init__(self) -> None:
+        # By the identity of the parameter, until that accumulates. One that is to be added is held as an activation.
+        self.pending: dict[int, _native.Saved | None] = {}
+        # Parameters that have had several in one backward pass. Autograd sums those at once, so they stay.
+        self.summed: set[str] = set()
+
+
 class Backward(Ticking):
     """Autograd gets all gradients at the end, but each can leave as soon as it is finished."""
 
     kind = UNPACK
 
-    def __init__(self, operations: Operations, held: list[_native.Saved], are_given: list[bool]) -> None:
+    def __init__(
+        self, operations: Operations, held: list[_native.Saved], are_given: list[bool], gradients: Gradients
+    ) -> None:
         super().__init__(operations, held)
         self.saved = {saved.buffer: saved for saved in held}
         held.clear()
         for buffer in self.saved:
             buffer.idle_from = 0
         self.receivers = match(are_given, _torch.receivers())
-        self.addends: dict[int, _native.Saved] = {}  # By the identity of their parameter.
+        self.gradients = gradients
 
     def after(self, index: int, finished: dict[int, Any]) -> None:
         """A saved tensor is over once the wrapper has freed it, or has made an output of its memory."""
@@ -127,10 +137,14 @@ class Backward(Ticking):
             return
         with _torch.unseen():
             fits, is_first = _torch.is_plain(tensor) and tensor.numel() == parameter.numel(), parameter.grad is None
-        if fits and is_first:
+        pending, summed = self.gradients.pending, self.gradients.summed
+        if id(parameter) in pending:
+            summed.add(weight.name)
+        pending[id(parameter)] = None
+        if fits and weight.name not in summed and is_first:
             self.ticker.adopt(tensor, GRADIENT, weight.name)
-        elif fits and self.hold(tensor, index):
-            self.addends[id(parameter)] = self.held.pop()
+        elif fits and weight.name not in summed and self.hold(tensor, index):
+            pending[id(parameter)] = self.held.pop()
 
     def end(self) -> None:
         self.saved.clear()

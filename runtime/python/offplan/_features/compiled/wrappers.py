@@ -77,6 +77,7 @@ class Flow:
         self.launches: list[Launch] = []
         self.outputs: list[str | None] = []
         self.are_given: list[bool] = []
+        self.inputs: set[str] = set()
         is_trailing = False
         for statement in flattened(function.body):
             reads = [name for name in names_in(statement, ast.Load) if name in self.homes]
@@ -98,19 +99,25 @@ class Flow:
                 self.are_given = [not isinstance(value, ast.Constant) for value in values]
             case ast.Assign([ast.Name(name)], value) if viewed(value) in self.homes:
                 self.homes[name] = self.homes[viewed(value) or ""]
-            case ast.Assign():
+            case ast.Assign(_, value):
                 made = names_in(statement, ast.Store)
+                self.inputs.update(made if viewed(value) == "args" else ())
                 self.homes |= {name: name for name in made}
                 self.latest |= dict.fromkeys(made, len(self.launches) - 1)
         for name in names_in(statement, ast.Del):
             self.homes.pop(name, None)
 
-    def finished_by(self) -> dict[int, dict[int, str]]:
-        """By launch, the positions of the outputs that no later one touches, with their variables."""
+    def finished_by(self, inputs_too: bool) -> dict[int, dict[int, str]]:
+        """By launch, the positions of the outputs that no later one touches, with their variables. A forward pass
+        returns inputs as they are, and a backward pass writes over them."""
         finished: dict[int, dict[int, str]] = {}
         for position, home in enumerate(self.outputs):
             index = self.latest.get(home or "", -1)
-            name = self.launches[index].alive.get(home or "") if index >= 0 else None
+            name = (
+                self.launches[index].alive.get(home or "")
+                if index >= 0 and (inputs_too or home not in self.inputs)
+                else None
+            )
             if name is not None and name not in finished.setdefault(index, {}).values():
                 finished[index][position] = name
         return finished
@@ -147,7 +154,7 @@ def rewrite(source: str, path: str) -> Wrapper | None:
     if kind is None or function is None:
         return None
     flow, readers = Flow(function), readers_in(module)
-    finished, before, after = flow.finished_by(), {}, {}
+    finished, before, after = flow.finished_by(kind[1] == "backward"), {}, {}
     for index, launch in enumerate(flow.launches):
         outputs = ", ".join(f"{position}: {name}" for position, name in finished.get(index, {}).items())
         before[id(launch.statement)] = parsed(f"{PASS}.before({index}, {', '.join(launch.reads)})", launch.statement)

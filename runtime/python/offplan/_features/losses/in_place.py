@@ -35,7 +35,7 @@ class InPlace(Feature):
 
     def before_backward(self) -> None:
         """Not sooner, since it would start autograd's threads."""
-        if not isinstance(InPlace.unshared, tuple):
+        if not isinstance(InPlace.unshared, tuple) and self.ticker.hooks_autograd:
             self.ticker.call(differentiate_sample)
 
     def may_overwrite(self, gradient: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> bool:
