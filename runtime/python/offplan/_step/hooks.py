@@ -90,6 +90,8 @@ class Hooks:
 
     def differentiating(self, original: Function) -> Function:
         def differentiate(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and self.patches.attached:  # Unlike `active`, also at a graph break.
+                self.run.check_autograd()
             if self.patches.active():
                 self.run.before_backward(bool(kwargs.get("create_graph")) or any(arg is True for arg in args))
             result = original(*args, **kwargs)
@@ -97,6 +99,7 @@ class Hooks:
                 self.run.after_backward()
             return result
 
+        _torch.never_compile(Run.check_autograd)
         _torch.never_compile(Run.before_backward)
         _torch.never_compile(Run.after_backward)
         return differentiate

@@ -118,15 +118,18 @@ class Run(ABC):
             self.operations.close()
             self.end_step(self.ticker)
 
-    def before_backward(self, builds_graph: bool) -> None:
-        if self.ticker is None or _torch.in_backward():
-            return
-        self.about_to_train = True
-        if (self.ticker.hooks_autograd or self.ticker.has_hooked_pass) and compiling.compiles_backward():
+    def check_autograd(self) -> None:
+        ticker = self.ticker
+        if ticker is not None and (ticker.hooks_autograd or ticker.has_hooked_pass) and compiling.compiles_backward():
             raise _native.Error(
                 "compiled autograd would trace offplan's hooks, and give other results; set "
                 "`torch._dynamo.config.compiled_autograd = True` before the model's first call, or do without it"
             )
+
+    def before_backward(self, builds_graph: bool) -> None:
+        if self.ticker is None or _torch.in_backward():
+            return
+        self.about_to_train = True
         self.ticker.claim_for_backward()
         if self.ticker.attends():
             self.operations.close()
