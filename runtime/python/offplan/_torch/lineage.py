@@ -48,8 +48,8 @@ def _costly() -> Iterator[Any]:
 
 
 @functools.cache
-def install(wrapping: Callable[[Any, Callable[..., Any]], Callable[..., Any]]) -> None:
-    """For good. `wrapping` gets each costly operator and what runs it, and gives the kernel for its numbered calls."""
+def learn_calls() -> bool:
+    """Shows the extension a call of an operator. False if it cannot read that."""
     with modes.out_of_all_modes():
         sample = torch.empty(3, device="cpu")
         own, passing = (int(_C._parse_dispatch_key(name)) for name in (_OWN, "PreDispatch"))
@@ -59,7 +59,13 @@ def install(wrapping: Callable[[Any, Callable[..., Any]], Callable[..., Any]]) -
         library.define("sample(Tensor a, int[] b, str c, int? d, int e, float f, bool g, Device h) -> ()")
         with _C._IncludeDispatchKeyGuard(_C._parse_dispatch_key(_OWN)):
             torch.ops.offplan.sample(sample, [5, 7], "text", None, 11, 0.5, True, sample.device)
-    if not _native.kernel_is_ready():
+    return _native.kernel_is_ready()
+
+
+@functools.cache
+def install(wrapping: Callable[[Any, Callable[..., Any]], Callable[..., Any]]) -> None:
+    """For good. `wrapping` gets each costly operator and what runs it, and gives the kernel for its numbered calls."""
+    if not learn_calls():
         raise patches.mismatch(patches.CHECKPOINTING, "its operators' arguments are laid out differently")
     for operator in _costly():
         operators.register(operator, _BELOW_AUTOGRAD, functools.partial(wrapping, operator))

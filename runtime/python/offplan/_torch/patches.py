@@ -82,6 +82,8 @@ RESET_PEAKS = _place(GPU, "torch._C:_cuda_resetPeakMemoryStats", "?torch._C:_acc
 ALLOCATE_RAW = _place(GPU, "torch._C:_cuda_cudaCachingAllocator_raw_alloc")
 SHARE_WITH_PROCESS = _place(GPU, "torch:UntypedStorage._share_cuda_")
 SET_STREAM = _place(GPU, "torch._C:_cuda_setStream", "?torch._C:_accelerator_setStream")
+RESIZE_STORAGE = _place(GPU, "torch._C:StorageBase.resize_")
+USE_STORAGE = _place(GPU, *(f"torch:UntypedStorage.{name}" for name in ("copy_", "fill_", "_write_file")))
 TO_HOST = _place(GPU, "torch:Tensor.cpu", "torch:Tensor.to")
 
 LAUNCH_COLLECTIVE = _place(COLLECTIVES, parallel.collectives)

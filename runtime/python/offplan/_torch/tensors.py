@@ -132,7 +132,8 @@ def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
 def is_lent(storage: UntypedStorage) -> bool:
     """Whether something has taken the place of a mark, as sharing a GPU's storage with another process does. Writes
     to it would go unseen."""
-    return is_watched(key_of(storage)) and not _C._is_cow_tensor(view(storage))
+    key = key_of(storage)
+    return is_watched(key) and not _native.may_be_far(key) and not _C._is_cow_tensor(view(storage))
 
 
 def generator(where: torch.device) -> torch.Generator:

@@ -94,6 +94,7 @@ class NarrowWeights(Feature):
             return
         wide, most = values_in(storage, parameter.dtype), torch.finfo(copy.dtype).max
         most = min(most, torch.finfo(parameter.dtype).max)
+        wide = wide.clone() if _native.may_be_far(weight.key) else wide  # Or each chunk would borrow all of it.
         values = torch.empty_like(wide, dtype=copy.dtype)
         for start in range(0, len(wide), CHUNK_VALUES):
             values[start : start + CHUNK_VALUES] = wide[start : start + CHUNK_VALUES].clamp(-most, most)
