@@ -23,7 +23,7 @@
 
 typedef enum off_device_kind { OFF_DEVICE_CPU, OFF_DEVICE_CUDA, OFF_DEVICE_KINDS } off_device_kind;
 
-/* Where a buffer goes. The CPU device has only the disk. Under CUDA the disk takes only activations and state. */
+/* Where a buffer goes. The CPU device has only the disk. */
 typedef enum off_tier { OFF_TIER_HOST, OFF_TIER_DISK, OFF_TIERS } off_tier;
 
 typedef enum off_direction { OFF_OUT, OFF_IN, OFF_DIRECTIONS } off_direction;

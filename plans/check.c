@@ -292,10 +292,8 @@ static const char *fault_in_tier(const off_plan *plan, int32_t b, bool has_trans
         return has_transfers ? "has transfers but no tier" : NULL;
     if (!has_transfers && buffer->use_count)
         return "has a tier and no transfers, so it is used while it is away";
-    if (plan->step.device == OFF_DEVICE_CPU)
-        return plan->tiers[b] == OFF_TIER_HOST ? "goes to the host tier, which the CPU device lacks" : NULL;
-    if (plan->tiers[b] == OFF_TIER_DISK && buffer->kind != OFFRT_ACTIVATION && buffer->kind != OFFRT_STATE)
-        return "goes to the disk, which under CUDA takes only activations and optimizer state";
+    if (plan->step.device == OFF_DEVICE_CPU && plan->tiers[b] == OFF_TIER_HOST)
+        return "goes to the host tier, which the CPU device lacks";
     return NULL;
 }
 

@@ -59,8 +59,7 @@ static offrt_status play(off_problem *problem, off_script script, off_course *ou
 
 static offrt_status check_links(const off_profile *profile, const off_plan *plan, offrt_error *err) {
     for (int32_t b = 0; b < plan->step.buffer_count; b++)
-        if (plan->tiers[b] != OFF_NO_TIER &&
-            !off_tier_takes(profile, (off_tier)plan->tiers[b], plan->step.buffers[b].kind))
+        if (plan->tiers[b] != OFF_NO_TIER && !off_has_tier(profile, (off_tier)plan->tiers[b]))
             return off_fail(
                 err, OFFRT_MISMATCH,
                 "the plan uses the %s, whose speed the profile lacks; give the profile that it was made from",

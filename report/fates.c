@@ -79,7 +79,7 @@ static double trip_s(const off_subject *subject, int32_t b) {
     const off_buffer *buffer = &subject->after.step->buffers[b];
     for (int tier = 0; subject->after.profile && tier < OFF_TIERS; tier++) {
         const off_link *link = &subject->after.profile->links[tier];
-        if (off_tier_takes(subject->after.profile, (off_tier)tier, buffer->kind) && subject->plan->tiers[b] <= tier)
+        if (off_has_tier(subject->after.profile, (off_tier)tier) && subject->plan->tiers[b] <= tier)
             return off_copy_s(link, OFF_OUT, buffer->size_bytes) + off_copy_s(link, OFF_IN, buffer->size_bytes);
     }
     return 0;

@@ -350,7 +350,7 @@ static void add_item(program *p, const off_item *item) {
 static void build(program *p, int64_t limit_bytes) {
     p->probes = p->coarse.probe_count;
     for (int tier = 0; tier < OFF_TIERS; tier++)
-        if (off_tier_takes(p->problem->profile, (off_tier)tier, OFFRT_ACTIVATION))
+        if (off_has_tier(p->problem->profile, (off_tier)tier))
             p->tiers[p->tier_count++] = tier;
     choose_units(p);
     add_rows(p, limit_bytes);

@@ -130,8 +130,7 @@ static void set_choices(const off_problem *problem, int32_t g, const off_goal *o
         obeyed && problem->recipe_gaps[gap->buffer] == g && off_must_recompute(problem, gap->buffer) ? OFF_REDO : rule;
     int demanded = obeyed || gap->forced ? (int)problem->tier_rules[gap->buffer] : OFF_NO_TIER;
     for (int tier = 0; tier < OFF_TIERS && (rule == OFF_OPEN || rule == OFF_GO); tier++)
-        if (off_tier_takes(problem->profile, (off_tier)tier, problem->profile->step.buffers[gap->buffer].kind) &&
-            (demanded == OFF_NO_TIER || demanded == tier))
+        if (off_has_tier(problem->profile, (off_tier)tier) && (demanded == OFF_NO_TIER || demanded == tier))
             span->tiers |= 1 << tier;
     bool allowed = !obeyed || rule == OFF_REDO || (obeyed->may_recompute && off_may_recompute(problem, gap->buffer));
     if (problem->recipe_gaps[gap->buffer] == g && allowed)

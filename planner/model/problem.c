@@ -5,13 +5,11 @@
 
 #include <string.h>
 
-bool off_tier_takes(const off_profile *profile, off_tier tier, offrt_buffer_kind kind) {
+bool off_has_tier(const off_profile *profile, off_tier tier) {
     const off_link *link = &profile->links[tier];
     if (!(link->bytes_per_s[OFF_OUT] > 0 && link->bytes_per_s[OFF_IN] > 0))
         return false;
-    if (profile->step.device == OFF_DEVICE_CPU)
-        return tier == OFF_TIER_DISK;
-    return tier == OFF_TIER_HOST || kind == OFFRT_ACTIVATION || kind == OFFRT_STATE;
+    return tier == OFF_TIER_DISK || profile->step.device != OFF_DEVICE_CPU;
 }
 
 /* An early update on the host costs its main thread as much as one of so many tensors on the device. */

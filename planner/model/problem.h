@@ -92,8 +92,8 @@ void off_problem_free(off_problem *problem);
 /* For how long its intervals keep the device busy in a step. */
 double off_compute_s(const off_problem *problem);
 
-/* Whether the device has this tier and may use it for this kind of buffer. */
-bool off_tier_takes(const off_profile *profile, off_tier tier, offrt_buffer_kind kind);
+/* Whether the device has this tier, and its link has been measured. */
+bool off_has_tier(const off_profile *profile, off_tier tier);
 
 static inline int64_t off_gap_bytes(const off_problem *problem, const off_gap *gap) {
     return problem->profile->step.buffers[gap->buffer].size_bytes;

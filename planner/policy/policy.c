@@ -81,7 +81,7 @@ static details read_details(lua_State *lua, const off_problem *problem, int32_t 
         luaL_argcheck(lua, d.tier >= 0, 2, "tier must be 'host' or 'disk'");
     }
     const off_buffer *buffer = &problem->profile->step.buffers[b];
-    if (d.tier != OFF_NO_TIER && !off_tier_takes(problem->profile, (off_tier)d.tier, buffer->kind))
+    if (d.tier != OFF_NO_TIER && !off_has_tier(problem->profile, (off_tier)d.tier))
         luaL_error(lua, "%s '%s' cannot go to the %s tier of this %s device", off_buffer_kind_names[buffer->kind],
                    buffer->name, off_tier_names[d.tier], off_device_names[problem->profile->step.device]);
     return d;

@@ -195,7 +195,7 @@ static void set_links(lua_State *lua, const off_problem *problem) {
     lua_newtable(lua);
     for (int tier = 0; tier < OFF_TIERS; tier++) {
         const off_link *link = &problem->profile->links[tier];
-        if (!off_tier_takes(problem->profile, (off_tier)tier, OFFRT_ACTIVATION))
+        if (!off_has_tier(problem->profile, (off_tier)tier))
             continue;
         lua_newtable(lua);
         set_number(lua, "out_bytes_per_s", link->bytes_per_s[OFF_OUT]);

@@ -26,7 +26,7 @@ void off_homes_reset(off_homes *homes) {
 unsigned off_tiers_for(const off_problem *problem, int32_t buffer) {
     unsigned tiers = 0;
     for (int tier = 0; tier < OFF_TIERS; tier++)
-        if (off_tier_takes(problem->profile, (off_tier)tier, problem->profile->step.buffers[buffer].kind) &&
+        if (off_has_tier(problem->profile, (off_tier)tier) &&
             (problem->tier_rules[buffer] == OFF_NO_TIER || problem->tier_rules[buffer] == tier))
             tiers |= 1U << tier;
     return tiers;

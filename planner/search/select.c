@@ -206,8 +206,7 @@ static int32_t send_demanded(off_selector *s) {
     for (int has_choice = 0; has_choice < 2; has_choice++)
         for (int32_t g = 0; g < problem->gap_count; g++) {
             int32_t b = problem->gaps[g].buffer;
-            bool choice = problem->tier_rules[b] == OFF_NO_TIER &&
-                          off_tier_takes(problem->profile, OFF_TIER_DISK, problem->profile->step.buffers[b].kind);
+            bool choice = problem->tier_rules[b] == OFF_NO_TIER && off_has_tier(problem->profile, OFF_TIER_DISK);
             if (problem->gaps[g].rule != OFF_GO || s->goes[g] || choice != has_choice)
                 continue;
             int tier = tier_for(s, b);

@@ -1,5 +1,6 @@
 /* _native.Block: the part of a Python buffer that the runtime calls on in every move. Python is asked only about what
  * is rare. Each method may be called again after an interrupt, to the same effect. */
+#include "runtime/binding/far.h"
 #include "runtime/binding/gate.h"
 #include "runtime/binding/numbers.h"
 #include "runtime/binding/objects.h"
@@ -23,8 +24,8 @@ bool off_block_is_alive(const off_block *block) {
 
 /* The script may have resized or shared the storage, or parted it from its twin. */
 static bool is_as_known(const off_block *self) {
-    return off_block_is_alive(self) && (uintptr_t)storage_at(self)->pointer.data == self->address &&
-           storage_at(self)->size_bytes == self->size_bytes;
+    return off_block_is_alive(self) && (self->on_loan || ((uintptr_t)storage_at(self)->pointer.data == self->address &&
+                                                          storage_at(self)->size_bytes == self->size_bytes));
 }
 
 bool off_block_is_over(const off_block *block) {
@@ -115,7 +116,7 @@ static bool is_not_its_tensors_alone(const off_block *self) {
 }
 
 static bool is_pinned(off_block *self, PyObject *storage) {
-    if (is_addressed(storage) && !off_window_is_possible(self))
+    if (self->on_loan || (is_addressed(storage) && !off_window_is_possible(self)))
         return true;
     bool may_be = is_not_its_tensors_alone(self) || ledger_of(self)->addresses_fixed ||
                   foreign_tensors(self) - (self->kind != OFFRT_ACTIVATION) > self->own_aliases ||
@@ -180,18 +181,27 @@ static bool exchange_memory(off_block *self, PyObject *storage, off_storage *don
     return true;
 }
 
+static bool unwatch_to_move(PyObject *storage) {
+    off_is_moving = true;
+    bool done = off_unwatch(storage);
+    off_is_moving = false;
+    return done;
+}
+
 /* The storage is bare of its mark and its twin while its memory changes. */
 static bool relocate(off_block *self, PyObject *storage, char *address, int place, bool opens_window) {
     bool arrives = off_is_set(self->block) && place == OFFRT_ON_DEVICE;
     off_storage *donor = arrives ? off_storage_of(self->block) : NULL;
     PyObject *note = arrives && !donor ? NULL : off_note_of(storage), *snapshot = target_of(self->snapshot);
     off_number number = off_number_of(storage_at(self));
+    if ((uintptr_t)address & OFF_FAR_BIT)
+        off_begin_lending();
     /* Parting it from a twin first would copy what is about to be freed. */
     bool only_repoints = !donor && !opens_window && !is_addressed(storage);
     bool moved =
-        note && tell(snapshot, off_words.part) && (only_repoints || off_unwatch(storage)) &&
+        note && tell(snapshot, off_words.part) && (only_repoints || unwatch_to_move(storage)) &&
         (opens_window ? off_window_open(self, address, NULL) : exchange_memory(self, storage, donor, address)) &&
-        (!only_repoints || off_unwatch(storage));
+        (!only_repoints || unwatch_to_move(storage));
     if (moved) {
         self->address = (uintptr_t)storage_at(self)->pointer.data;
         self->away = (char)(place != OFFRT_ON_DEVICE);
@@ -200,6 +210,7 @@ static bool relocate(off_block *self, PyObject *storage, char *address, int plac
         bool watched = place == OFFRT_ON_DEVICE || note != Py_None || snapshot != Py_None || number;
         moved = (!watched || off_watch(storage, note)) && tell(snapshot, off_words.join);
         off_set_number(storage_at(self), moved ? number : 0);
+        moved = moved && (!off_is_far(storage_at(self)) || off_explain_seal(storage_at(self)));
     }
     Py_DECREF(snapshot);
     Py_XDECREF(note);
@@ -212,6 +223,8 @@ static PyObject *move(off_block *self, PyObject *arguments) {
     PyObject *storage = PyArg_ParseTuple(arguments, "Ki", &address, &place) ? target_of(self->storage) : NULL;
     if (!storage || storage == Py_None)
         return storage;
+    if (place == OFFRT_HOST_ONLY && (self->kind == OFFRT_PARAMETER || self->kind == OFFRT_GRADIENT))
+        address |= OFF_FAR_BIT;
     bool moved = !self->address || relocate(self, storage, (char *)(uintptr_t)address, place, false);
     Py_DECREF(storage);
     if (moved)
@@ -281,6 +294,7 @@ static PyMemberDef members[] = {
     FIELD("away", T_BOOL, away),
     FIELD("exposed", T_BOOL, exposed),
     FIELD("left_exposed", T_BOOL, left_exposed),
+    FIELD("on_loan", T_BOOL, on_loan),
     {0},
 };
 

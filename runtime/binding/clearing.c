@@ -58,6 +58,16 @@ void off_take_over_clearing(off_storage *target) {
         target->materialize = clear;
 }
 
+void off_trade_pointers(off_storage *a, off_storage *b) {
+    off_storage kept = *a;
+    a->pointer = b->pointer;
+    b->pointer = kept.pointer;
+    if (is_later_version) {
+        a->materialize = b->materialize;
+        b->materialize = kept.materialize;
+    }
+}
+
 void off_take_over_callers(long long latest) {
     if (theirs.clear && !is_later_version)
         off_redirect_users("libc10.so", latest, FIRST_NAME, (void (*)(void))clear);

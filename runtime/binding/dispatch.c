@@ -6,13 +6,11 @@
 #define MOST_TAGS 64
 #define TENSOR_WORDS 32 /* c10::TensorImpl has no more */
 
-typedef void boxed_kernel(void *functor, const off_operator *const *operator, uint64_t keys, off_values *stack);
-
 /* The start of c10::KernelFunction, and room for the rest of it or of whatever begins with one. All that may be zero.
  */
 typedef struct kernel {
     void *functor;
-    boxed_kernel *function;
+    off_boxed_kernel *function;
     void *rest[30];
 } kernel;
 
@@ -29,13 +27,14 @@ typedef struct counted {
 static struct {
     void *(*dispatcher)(void);
     kernel (*register_fallback)(void *dispatcher, uint16_t key, kernel *function, off_text *debug);
+    void (*deregister_fallback)(void *dispatcher, uint16_t key);
     kernel (*computed_kernel)(const off_operator *entry, uint16_t key);
     int32_t (*aoti_torch_get_dim)(const off_value *tensor, int64_t *out);
     int32_t (*aoti_torch_get_storage_offset)(const off_value *tensor, int64_t *out);
     int32_t (*aoti_torch_get_sizes)(const off_value *tensor, int64_t **out);
     int32_t (*aoti_torch_get_strides)(const off_value *tensor, int64_t **out);
     int32_t (*aoti_torch_get_dtype)(const off_value *tensor, int32_t *out);
-    boxed_kernel *redispatch;
+    off_boxed_kernel *redispatch;
 } theirs;
 
 struct off_keys off_keys;
@@ -116,10 +115,23 @@ static bool find_functions(void) {
            off_torch_function(LIBRARY,
                               "_ZN3c1010Dispatcher16registerFallbackENS_11DispatchKeyENS_14KernelFunctionE" STRING,
                               (void *)&theirs.register_fallback) &&
+           off_torch_function(LIBRARY, "_ZN3c1010Dispatcher19deregisterFallback_ENS_11DispatchKeyE",
+                              (void *)&theirs.deregister_fallback) &&
            off_torch_function(LIBRARY,
                               "_ZNK3c104impl13OperatorEntry31getComputedKernelForDispatchKeyENS_11DispatchKeyE",
                               (void *)&theirs.computed_kernel);
 #undef FIND
+}
+
+static void register_fallback(uint16_t key, off_boxed_kernel *function) {
+    off_text debug = {0};
+    debug.characters = debug.within;
+    theirs.register_fallback(theirs.dispatcher(), key, &(kernel){.function = function}, &debug);
+}
+
+void off_replace_fallback(uint16_t key, off_boxed_kernel *function) {
+    theirs.deregister_fallback(theirs.dispatcher(), key);
+    register_fallback(key, function);
 }
 
 static PyObject *install_kernel(PyObject *module, PyObject *arguments) {
@@ -132,9 +144,7 @@ static PyObject *install_kernel(PyObject *module, PyObject *arguments) {
         return NULL;
     off_keys = (struct off_keys){sets[0], sets[1], sets[2], sets[3], sets[4]};
     sample.tensor_keys = sets[5];
-    off_text debug = {0};
-    debug.characters = debug.within;
-    theirs.register_fallback(theirs.dispatcher(), key, &(kernel){.function = fall_back}, &debug);
+    register_fallback(key, fall_back);
     return Py_NewRef(Py_None);
 }
 

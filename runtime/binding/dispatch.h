@@ -57,6 +57,11 @@ extern struct off_keys {
     uint64_t below_autograd; /* one that no plain call has, at which Python has kernels for some operators */
 } off_keys;
 
+typedef void off_boxed_kernel(void *functor, const off_operator *const *operator, uint64_t keys, off_values *stack);
+
+/* For all threads, and for good. No other thread may be in the dispatcher. */
+void off_replace_fallback(uint16_t key, off_boxed_kernel *function);
+
 /* Gets each call, and must pass it on. */
 void off_observe_call(off_call call);
 /* An exception of PyTorch's unwinds through the caller. */

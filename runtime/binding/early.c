@@ -2,6 +2,7 @@
 #include "runtime/core/early.h"
 
 #include "runtime/binding/engine.h"
+#include "runtime/binding/far.h"
 #include "runtime/binding/numbers.h"
 #include "runtime/binding/objects.h"
 
@@ -57,6 +58,7 @@ static bool swap_memory(off_block *a, off_block *b) {
     if (!off_unwatch(storages[0]) || !off_unwatch(storages[1]))
         return false;
     bool were_held[] = {off_is_set(a->held), off_is_set(b->held)};
+    off_unseal(storage_at(a)); /* The stand-in is never far. */
     SWAP(off_data_pointer, storage_at(a)->pointer, storage_at(b)->pointer);
     SWAP(void *, a->handle->tag, b->handle->tag);
     SWAP(offrt_buffer *, a->handle, b->handle);

@@ -2,6 +2,7 @@
  * Whatever can wait for a copy runs without the GIL. */
 #include "runtime/binding/engine.h"
 
+#include "runtime/binding/far.h"
 #include "runtime/binding/objects.h"
 #include "runtime/devices/spill_file.h"
 
@@ -49,6 +50,7 @@ static int engine_init(engine *self, PyObject *arguments, PyObject *keywords) {
                           &(Py_ssize_t){0}, &options.spill_dir, &(Py_ssize_t){0}, &strict, &script_profiles))
         return -1;
     options.strict = strict;
+    options.catches_accesses = off_can_lend();
     off_python_client_attach(&self->client, &options);
     offrt_error err;
     offrt_status status;

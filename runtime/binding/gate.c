@@ -112,6 +112,20 @@ static void leave(PyThreadState *thread) {
     PyEval_RestoreThread(thread);
 }
 
+bool off_gate_enter(void) {
+    off_gate_pass();
+    visitor *self = this_thread();
+    if (self->inside)
+        return false;
+    self->stuck = false;
+    self->entered_at = UINTPTR_MAX; /* So every call of PyTorch's is one within. */
+    return self->inside = true;
+}
+
+void off_gate_leave(void) {
+    this_thread()->inside = false;
+}
+
 void off_gate_note_waiting(bool waits) {
     this_thread()->waits_for_lock = waits;
 }

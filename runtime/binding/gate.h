@@ -21,6 +21,10 @@ void off_gate_release(void);
 /* Returns once no other thread has it closed. */
 void off_gate_pass(void);
 
+/* Has this thread count as inside, until it leaves, although it keeps the GIL. False if it is inside already. */
+bool off_gate_enter(void);
+void off_gate_leave(void);
+
 /* A thread that waits for the ticker's lock is in one of our hooks, where it holds no pointer, and counts as out. */
 void off_gate_note_waiting(bool waits);
 

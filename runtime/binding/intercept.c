@@ -1,5 +1,6 @@
 /* Comes before methods of PyTorch's built-in types. The function is replaced in the type's own table, so the method
  * stays the same object, however the script has reached it, and torch.compile and function modes still know it. */
+#include "runtime/binding/far.h"
 #include "runtime/binding/gate.h"
 #include "runtime/binding/objects.h"
 
@@ -15,13 +16,16 @@ static struct slot {
 bool off_asks_for_itself;
 
 static PyObject *intercepted(const struct slot *slot, PyObject *self, PyObject *argument) {
-    if (!slot->listener)
+    if (!slot->listener) {
         off_gate_pass();
-    else if (off_asks_for_itself)
-        off_asks_for_itself = false;
-    else if (!off_succeeded(PyObject_CallFunctionObjArgs(slot->listener, self, NULL)))
+        return slot->theirs(self, argument);
+    }
+    bool for_script = !off_asks_for_itself;
+    off_asks_for_itself = false;
+    if (for_script && !off_succeeded(PyObject_CallFunctionObjArgs(slot->listener, self, NULL)))
         return NULL;
-    return slot->theirs(self, argument);
+    bool gives_address = slot->method->ml_flags == METH_NOARGS;
+    return gives_address ? off_ask_for_pointer(slot->theirs, self, argument, for_script) : slot->theirs(self, argument);
 }
 
 #define EACH_SLOT(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11)

@@ -1,4 +1,5 @@
 /* Marks storages copy-on-write, with or without a second owner. _native.pyi says what that is for. */
+#include "runtime/binding/far.h"
 #include "runtime/binding/numbers.h"
 
 #define CPU_LABEL 0xFF00      /* c10::Device: type 0, index -1 */
@@ -20,12 +21,15 @@ static off_storage *share(off_storage *target) {
     if (!off_is_marked(target))
         off_set_number(target, 0);
     uint16_t device = target->device;
+    off_unseal(target);
     target->device = CPU_LABEL;
     off_storage *copy = lazy_clone(target).storage;
     target->device = device;
+    off_seal(target);
     if (!copy)
         return NULL;
     copy->device = device;
+    off_seal(copy);
     off_set_number(copy, 0);
     off_take_over_clearing(target);
     off_take_over_clearing(copy);

@@ -1,4 +1,5 @@
 /* The extension module, and its functions that need no engine. */
+#include "runtime/binding/far.h"
 #include "runtime/binding/objects.h"
 
 #include "base/file.h"
@@ -134,10 +135,15 @@ static bool add_constants(PyObject *module) {
         const char *name;
         long value;
     } constants[] = {
-        {"MIN_BYTES", OFF_HEAP_MIN_BYTES},          {"CPU_ALIGNMENT", OFF_CPU_ALIGNMENT},
-        {"WANTS_OPERATIONS", OFF_WANTS_OPERATIONS}, {"WANTS_TAPE", OFF_WANTS_TAPE},
-        {"WANTS_CALLS", OFF_WANTS_CALLS},           {"WANTS_RECIPE", OFF_WANTS_RECIPE},
-        {"WANTS_RESULT", OFF_WANTS_RESULT},         {"WANTS_PROOF", OFF_WANTS_PROOF},
+        {"MIN_BYTES", OFF_HEAP_MIN_BYTES},
+        {"CPU_ALIGNMENT", OFF_CPU_ALIGNMENT},
+        {"WANTS_OPERATIONS", OFF_WANTS_OPERATIONS},
+        {"WANTS_TAPE", OFF_WANTS_TAPE},
+        {"WANTS_CALLS", OFF_WANTS_CALLS},
+        {"WANTS_RECIPE", OFF_WANTS_RECIPE},
+        {"WANTS_RESULT", OFF_WANTS_RESULT},
+        {"WANTS_PROOF", OFF_WANTS_PROOF},
+        {"FAR_BIT", (long)OFF_FAR_BIT},
     };
     for (size_t i = 0; i < OFF_COUNT(constants); i++)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0)
@@ -146,11 +152,12 @@ static bool add_constants(PyObject *module) {
 }
 
 static bool add_functions(PyObject *module) {
-    PyMethodDef *tables[] = {
-        off_dispatch_functions, off_lineage_functions,    off_number_functions,    off_gate_functions,
-        off_host_functions,     off_host_early_functions, off_inference_functions, off_intercept_functions,
-        off_mark_functions,     off_rank_functions,       off_reserve_functions,   off_saved_functions,
-        off_sleep_functions,    off_storage_functions,    off_torch_functions,     off_window_functions};
+    PyMethodDef *tables[] = {off_dispatch_functions,  off_lineage_functions,   off_number_functions,
+                             off_gate_functions,      off_host_functions,      off_host_early_functions,
+                             off_inference_functions, off_intercept_functions, off_mark_functions,
+                             off_rank_functions,      off_reserve_functions,   off_saved_functions,
+                             off_sleep_functions,     off_storage_functions,   off_torch_functions,
+                             off_window_functions,    off_far_functions};
     for (size_t i = 0; i < OFF_COUNT(tables); i++)
         if (PyModule_AddFunctions(module, tables[i]) < 0)
             return false;

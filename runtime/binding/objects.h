@@ -62,7 +62,7 @@ typedef struct off_block {
     unsigned long long key, address, marked_in;
     long long size_bytes, idle_from;
     int kind, skew_bytes, move_count, own_aliases, saver_count;
-    char written, away, exposed, left_exposed;
+    char written, away, exposed, left_exposed, on_loan;
 } off_block;
 
 typedef struct off_saved {

@@ -5,6 +5,7 @@
 #include "runtime/binding/storage.h"
 
 #include "base/numbers.h"
+#include "runtime/binding/far.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -18,7 +19,9 @@ static void delete_nothing(void *context) {
 
 static void replace(off_storage *target, off_data_pointer pointer) {
     off_data_pointer old = target->pointer;
+    off_unseal(target);
     target->pointer = pointer;
+    off_seal(target);
     if (old.context)
         old.deleter(old.context);
 }

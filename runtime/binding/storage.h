@@ -73,5 +73,7 @@ PyObject *off_own_attribute(PyObject *object, PyObject *name);
 bool off_find_clearing(void);
 void off_take_over_clearing(off_storage *target);
 void off_take_over_callers(long long latest);
+/* Swaps two storages' pointers, with what clears their marks. */
+void off_trade_pointers(off_storage *a, off_storage *b);
 
 #endif

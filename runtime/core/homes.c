@@ -67,6 +67,13 @@ offrt_status off_homes_grow(off_homes *homes, off_device *device, off_tier tier,
     return OFFRT_OK;
 }
 
+bool off_homes_have_room(const off_homes *homes, int64_t size_bytes) {
+    for (size_t i = 0; i < homes->holes.count; i++)
+        if (homes->holes.items[i].size_bytes >= size_bytes)
+            return true;
+    return false;
+}
+
 bool off_homes_take(off_homes *homes, int64_t size_bytes, unsigned needs, off_home *out) {
     bool short_lived = needs & OFF_HOME_PASSING;
     size_bytes = off_round_up(size_bytes, OFF_HOME_ALIGN);

@@ -28,6 +28,8 @@ enum { OFF_HOME_PASSING = 1, OFF_HOME_MAPPED = 2 /* the device's kernels must re
 offrt_status off_homes_grow(off_homes *homes, off_device *device, off_tier tier, int64_t size_bytes,
                             int64_t grain_bytes, offrt_error *err);
 
+bool off_homes_have_room(const off_homes *homes, int64_t size_bytes);
+
 /* False if no hole is large enough. */
 bool off_homes_take(off_homes *homes, int64_t size_bytes, unsigned needs, off_home *out);
 

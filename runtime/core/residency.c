@@ -16,8 +16,12 @@ static unsigned inspect(offrt *rt, offrt_buffer *buffer) {
 }
 
 /* What kernels may touch at any time needs a home that the device can reach. */
-static bool needs_mapping(const offrt_buffer *buffer, unsigned flags) {
-    return buffer->kind == OFFRT_PARAMETER || buffer->kind == OFFRT_GRADIENT || (flags & OFFRT_EXPOSED);
+static bool needs_mapping(const offrt *rt, const offrt_buffer *buffer, unsigned flags) {
+    if (buffer->kind != OFFRT_PARAMETER && buffer->kind != OFFRT_GRADIENT)
+        return flags & OFFRT_EXPOSED;
+    const off_buffer *planned = buffer->slot == OFF_NO_SLOT ? NULL : &rt->plan.step.buffers[buffer->slot];
+    return (flags & OFFRT_EXPOSED) || !rt->client.catches_accesses ||
+           (planned && (planned->early_tick || planned->updated_on_host));
 }
 
 /* The guard, or an earlier plan, may have given the room that is reserved for a buffer to others. Those that are on the
@@ -59,8 +63,9 @@ static offrt_status find_home(offrt *rt, offrt_buffer *buffer, bool mapped, offr
         OFF_TRY(find_home_in(rt, buffer, OFF_TIER_HOST, mapped, err));
     if (rt->homes[OFF_TIER_HOST].pinning_refused)
         off_warn(rt, OFF_WARN_PAGEABLE,
-                 "the system refused to pin host memory, so copies are slower, and parameters and gradients may have "
-                 "to stay on the GPU; lower the host limit or raise the limit on locked memory");
+                 "the system refused to pin host memory, so copies are slower, and some tensors may have to stay on "
+                 "the GPU; lower the host limit or raise the limit on locked memory");
+    rt->host_was_short |= !buffer->home.size_bytes && off_planned_tier(rt, buffer) == OFF_TIER_HOST;
     if (buffer->home.size_bytes || mapped)
         return OFFRT_OK;
     return find_home_in(rt, buffer, OFF_TIER_DISK, false, err);
@@ -133,13 +138,18 @@ offrt_status off_settle(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
     return status;
 }
 
-/* A home in another tier than the plan's, as an earlier plan leaves it, is given up when it has to be written anyway.
- */
+/* A home in another tier than the plan's, as an earlier plan leaves it, is given up when it has to be written anyway. A
+ * frozen weight's never has, and it got that home before the plan knew its name. So it leaves the disk when the host
+ * tier has room, and the host tier when that has lacked some. */
 static bool home_suits(const offrt *rt, const offrt_buffer *buffer, unsigned flags) {
-    if (needs_mapping(buffer, flags))
+    if (needs_mapping(rt, buffer, flags))
         return buffer->home.region.device_address;
     int tier = off_planned_tier(rt, buffer);
-    return buffer->home_current || tier == OFF_NO_TIER || tier == (int)buffer->home.region.tier;
+    if (tier == OFF_NO_TIER || tier == (int)buffer->home.region.tier)
+        return true;
+    if (!buffer->home_current || buffer->kind != OFFRT_PARAMETER)
+        return buffer->home_current;
+    return tier == OFF_TIER_HOST ? !off_homes_have_room(&rt->homes[tier], buffer->size_bytes) : !rt->host_was_short;
 }
 
 /* Starts a store of a resident buffer, unless it is pinned or its home is current. */
@@ -151,7 +161,7 @@ static offrt_status start_store(offrt *rt, offrt_buffer *buffer, unsigned flags,
     if (buffer->home_current || (flags & OFFRT_PINNED))
         return OFFRT_OK;
     if (!buffer->home.size_bytes)
-        OFF_TRY(find_home(rt, buffer, needs_mapping(buffer, flags), err));
+        OFF_TRY(find_home(rt, buffer, needs_mapping(rt, buffer, flags), err));
     if (!buffer->home.size_bytes)
         return OFFRT_OK;
     rt->client.hold(rt->client.user, buffer->tag);
@@ -179,8 +189,6 @@ offrt_status off_store(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
 
 static offrt_status leave(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
     const off_region *home = &buffer->home.region;
-    if (!home->device_address && home->tier == OFF_TIER_HOST && buffer->kind == OFFRT_STATE)
-        OFF_TRY(rt->device->ops->synchronize(rt->device, err)); /* The host may read it from now on. */
     OFF_TRY(rt->device->ops->join(rt->device, err));
     if (home->device_address)
         rt->client.move(rt->client.user, buffer->tag, home->device_address, OFFRT_AT_HOME);

@@ -263,6 +263,7 @@ struct offrt {
 
     off_homes homes[OFF_TIERS];
     int64_t host_limit_bytes;
+    bool host_was_short; /* of room for a home that the plan has there */
 
     struct off_buffer_list present; /* buffers that have a block, least recently used first */
     struct off_buffer_list absent;

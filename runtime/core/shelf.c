@@ -43,6 +43,15 @@ static offrt_status reserve_tiers(offrt *rt, const off_plan *plan, offrt_error *
     return OFFRT_OK;
 }
 
+static bool has_weights_on_disk(const off_plan *plan) {
+    for (int32_t b = 0; b < plan->step.buffer_count; b++) {
+        offrt_buffer_kind kind = plan->step.buffers[b].kind;
+        if (plan->tiers[b] == OFF_TIER_DISK && (kind == OFFRT_PARAMETER || kind == OFFRT_GRADIENT))
+            return true;
+    }
+    return false;
+}
+
 static offrt_status prepare(offrt *rt, const char *path, off_shelved *next, offrt_error *err) {
     OFF_TRY(read_plan(path, next, err));
     off_device_kind kind = next->plan.step.device;
@@ -51,6 +60,12 @@ static offrt_status prepare(offrt *rt, const char *path, off_shelved *next, offr
     if (kind != rt->device->kind)
         return off_fail(err, OFFRT_MISMATCH, "%s is a plan for %s, but the run is on %s; record it on that device",
                         path, off_device_names[kind], off_device_names[rt->device->kind]);
+    if (kind == OFF_DEVICE_CUDA && !rt->client.catches_accesses &&
+        (has_weights_on_disk(&next->plan) || (next->other && has_weights_on_disk(&next->other->plan))))
+        return off_fail(err, OFFRT_MISMATCH,
+                        "%s puts parameters or gradients on the disk, and this client cannot keep kernels from them "
+                        "there; generate it with a higher --host-limit",
+                        path);
     OFF_TRY(reserve_tiers(rt, &next->plan, err));
     return next->other ? reserve_tiers(rt, &next->other->plan, err) : OFFRT_OK;
 }

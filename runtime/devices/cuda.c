@@ -6,7 +6,8 @@
  *   finish  Compute waits for the copy. Only then may the client use the block or free it, since the allocator hands
  *           a freed block out again at once.
  *
- * A copy to or from the disk has the same start, but a worker waits in place of a stream, and the host in `finish`. */
+ * A copy to or from the disk or pageable memory is staged. It has the same start, but a worker waits in place of a
+ * stream, and the host in `finish`. */
 #include "runtime/devices/backends.h"
 #include "runtime/devices/cuda_lanes.h"
 #include "runtime/devices/cuda_stalls.h"
@@ -56,12 +57,20 @@ static offrt_status grow_disk(gpu_device *gpu, int64_t size_bytes, off_region *o
     return off_disk_grow(gpu->disk, size_bytes, out, err);
 }
 
+static offrt_status grow_host(gpu_device *gpu, int64_t size_bytes, off_region *out, offrt_error *err) {
+    OFF_TRY(off_arena_grow(&gpu->arena, size_bytes, out, err));
+    if (out->device_address)
+        return OFFRT_OK;
+    OFF_TRY(off_staging_prepare(&gpu->staging, &gpu->arena, err));
+    return off_disk_start(gpu->disk, err);
+}
+
 static offrt_status gpu_grow(off_device *device, off_tier tier, int64_t size_bytes, off_region *out, offrt_error *err) {
     gpu_device *gpu = gpu_of(device);
     OFF_TRY(off_check_growth(device, tier, size_bytes, err));
     if (tier == OFF_TIER_DISK)
         RETURN_IN_CONTEXT(gpu, err, grow_disk(gpu, size_bytes, out, err));
-    RETURN_IN_CONTEXT(gpu, err, off_arena_grow(&gpu->arena, size_bytes, out, err));
+    RETURN_IN_CONTEXT(gpu, err, grow_host(gpu, size_bytes, out, err));
 }
 
 static offrt_status gpu_grow_pinned(off_device *device, int64_t size_bytes, off_region *out, offrt_error *err) {
@@ -76,8 +85,8 @@ static offrt_status gpu_use_stream(off_device *device, void *stream, offrt_error
     RETURN_IN_CONTEXT(gpu, err, off_streams_use(&gpu->streams, stream, err));
 }
 
-static bool is_on_disk(const gpu_transfer *transfer) {
-    return transfer->job.copy.home.tier == OFF_TIER_DISK;
+static bool is_staged(const gpu_transfer *transfer) {
+    return !transfer->job.copy.home.device_address;
 }
 
 static void keep_as_spare(gpu_device *gpu, gpu_transfer *transfer) {
@@ -89,7 +98,7 @@ static void keep_as_spare(gpu_device *gpu, gpu_transfer *transfer) {
 
 static void queue(gpu_device *gpu, gpu_transfer *transfer) {
     off_disk_job *job = &transfer->job;
-    if (!is_on_disk(transfer)) {
+    if (!is_staged(transfer)) {
         off_lanes_start_on_host(&gpu->lanes, &job->copy, &transfer->group, &job->error);
     } else if (off_lanes_start_on_disk(&gpu->lanes, &transfer->group, &job->error) == OFFRT_OK) {
         job->context = &transfer->group->staged;
@@ -149,7 +158,7 @@ static offrt_status gpu_start(off_device *device, const off_copy *copy, off_tran
 }
 
 static bool has_ended(gpu_device *gpu, const gpu_transfer *transfer) {
-    if (is_on_disk(transfer))
+    if (is_staged(transfer))
         return off_disk_ended(gpu->disk, &transfer->job);
     return off_lanes_ended(&gpu->lanes, transfer->group);
 }
@@ -177,19 +186,19 @@ static offrt_status wait_for_disk(gpu_device *gpu, gpu_transfer *transfer, offrt
 }
 
 static offrt_status wait_for(gpu_device *gpu, gpu_transfer *transfer, offrt_error *err) {
-    if (is_on_disk(transfer))
+    if (is_staged(transfer))
         return wait_for_disk(gpu, transfer, err);
     off_stall_add(&gpu->meter, mark_here(gpu), transfer->group->copied);
     return off_order_compute_after_group(&gpu->lanes, transfer->group, err);
 }
 
 static offrt_status finish(gpu_device *gpu, gpu_transfer *transfer, offrt_error *err) {
-    if (!is_on_disk(transfer) && off_is_awaited(transfer->group))
+    if (!is_staged(transfer) && off_is_awaited(transfer->group))
         return OFFRT_OK;
     offrt_status status = off_cuda_enter(&gpu->cuda, err);
     if (status == OFFRT_OK)
         return off_cuda_leave(&gpu->cuda, wait_for(gpu, transfer, err));
-    if (is_on_disk(transfer)) /* the context is lost, but the workers still have the job */
+    if (is_staged(transfer)) /* the context is lost, but the workers still have the job */
         off_disk_wait(gpu->disk, &transfer->job, NULL);
     return status;
 }

@@ -1,5 +1,7 @@
 #include "runtime/devices/cuda_staging.h"
 
+#include <string.h>
+
 offrt_status off_staging_prepare(off_staging *staging, off_arena *arena, offrt_error *err) {
     for (int way = 0; way < OFF_DIRECTIONS; way++)
         OFF_TRY(off_cuda_ensure_stream(staging->cuda, &staging->streams[way], err));
@@ -44,6 +46,11 @@ static offrt_status copy_and_wait(const off_chunk *chunks, int count, char *buff
 }
 
 static offrt_status move_in_file(const off_chunk *chunks, int count, char *buffer, offrt_error *err) {
+    if (chunks->pageable) {
+        bool out = chunks->direction == OFF_OUT;
+        memcpy(out ? chunks->pageable : buffer, out ? buffer : chunks->pageable, (size_t)chunks->size_bytes);
+        return OFFRT_OK;
+    }
     int64_t size_bytes = 0;
     for (int i = 0; i < count; i++)
         size_bytes += off_disk_pad(place_of(chunks, i, buffer), chunks[i].size_bytes);

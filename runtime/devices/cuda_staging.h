@@ -1,4 +1,4 @@
-/* The disk tier under a GPU: each disk worker carries its chunk through a pinned buffer of its own. */
+/* Homes that a GPU cannot reach: each disk worker carries its chunk through a pinned buffer of its own. */
 #ifndef OFF_CUDA_STAGING_H
 #define OFF_CUDA_STAGING_H
 

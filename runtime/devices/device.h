@@ -12,7 +12,7 @@
 typedef struct off_region {
     off_tier tier;
     char *address;        /* for the host: pinned memory, or a shared mapping of the spill file */
-    char *device_address; /* for the device's kernels; NULL if they cannot reach it (the disk under a GPU) */
+    char *device_address; /* for the device's kernels; NULL if they cannot reach it (under a GPU: disk, pageable) */
     int64_t file_offset;  /* on the disk */
 } off_region;
 
@@ -65,7 +65,8 @@ typedef struct off_device_ops {
     offrt_status (*start)(off_device *device, const off_copy *copy, off_transfer **out, offrt_error *err);
 
     /* Orders all later compute after the copy, and frees the transfer whatever the result. Blocks the host only for
-     * the disk tier. After a failure the copy's target holds garbage, but nothing touches it any more. */
+     * the disk and pageable memory. After a failure the copy's target holds garbage, but nothing touches it any more.
+     */
     offrt_status (*finish)(off_device *device, off_transfer *transfer, offrt_error *err);
 
     /* Between these, a copy may be held back until the batch ends or a transfer is finished, so that several share

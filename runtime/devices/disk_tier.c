@@ -42,6 +42,10 @@ int64_t off_disk_pad(char *buffer, int64_t size_bytes) {
     return padded_bytes;
 }
 
+static bool is_in_spill(const off_disk_job *job) {
+    return job->copy.home.tier == OFF_TIER_DISK;
+}
+
 /* Takes the next chunk of the lane's first job, or all that is left of one that has failed. */
 static off_chunk claim(const worker *self, lane *queue) {
     off_disk_job *job = queue->first;
@@ -53,6 +57,7 @@ static off_chunk claim(const worker *self, lane *queue) {
         .direction = job->copy.direction,
         .block = (char *)job->copy.block + job->claimed_bytes,
         .file_offset = job->copy.home.file_offset + job->claimed_bytes,
+        .pageable = is_in_spill(job) ? NULL : job->copy.home.address + job->claimed_bytes,
         .size_bytes = job->error.status == OFFRT_OK ? off_min(left_bytes, OFF_DISK_CHUNK_BYTES) : left_bytes,
     };
     if (job->claimed_bytes == 0 && job->copy.span_ns)
@@ -69,8 +74,8 @@ static int place_in_run(const run *taken, const off_disk_job *job) {
     const off_chunk *first = &taken->chunks[0], *last = &taken->chunks[taken->count - 1];
     int64_t end = last->file_offset + off_round_up(last->size_bytes, OFF_HOME_ALIGN);
     int64_t offset = job->copy.home.file_offset, home_bytes = off_round_up(job->copy.size_bytes, OFF_HOME_ALIGN);
-    if (taken->count == OFF_DISK_RUN_JOBS || job->context != first->context ||
-        end - first->file_offset + home_bytes > OFF_DISK_RUN_BYTES)
+    if (taken->count == OFF_DISK_RUN_JOBS || !is_in_spill(job) || !is_in_spill(taken->jobs[0]) ||
+        job->context != first->context || end - first->file_offset + home_bytes > OFF_DISK_RUN_BYTES)
         return -1;
     return offset == end ? taken->count : offset + home_bytes == first->file_offset ? 0 : -1;
 }
@@ -155,7 +160,7 @@ static void *work(void *argument) {
     return NULL;
 }
 
-static offrt_status start_workers(off_disk *disk, offrt_error *err) {
+offrt_status off_disk_start(off_disk *disk, offrt_error *err) {
     sigset_t all, before; /* threads inherit the mask, and the script's signals are for its own threads */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -212,7 +217,7 @@ off_spill *off_disk_spill(const off_disk *disk) {
 }
 
 offrt_status off_disk_grow(off_disk *disk, int64_t size_bytes, off_region *out, offrt_error *err) {
-    OFF_TRY(start_workers(disk, err));
+    OFF_TRY(off_disk_start(disk, err));
     return off_spill_grow(disk->spill, size_bytes, out, err);
 }
 

@@ -1,5 +1,5 @@
 /* The disk tier: a queue each way, served in chunks by worker threads of its own. The device supplies the function that
- * moves one chunk. */
+ * moves one chunk. Under a GPU they also carry the copies to and from pageable memory. */
 #ifndef OFF_DISK_TIER_H
 #define OFF_DISK_TIER_H
 
@@ -32,6 +32,7 @@ typedef struct off_chunk {
     off_direction direction;
     char *block;
     int64_t file_offset; /* a multiple of OFF_HOME_ALIGN */
+    char *pageable;      /* NULL, or the memory that takes the file's place */
     int64_t size_bytes;
 } off_chunk;
 
@@ -45,7 +46,8 @@ offrt_status off_disk_open(const char *folder, off_chunk_mover move, off_disk **
 void off_disk_close(off_disk *disk);
 off_spill *off_disk_spill(const off_disk *disk);
 
-/* The first call starts the workers. */
+/* The first call of either starts the workers. */
+offrt_status off_disk_start(off_disk *disk, offrt_error *err);
 offrt_status off_disk_grow(off_disk *disk, int64_t size_bytes, off_region *out, offrt_error *err);
 
 void off_disk_submit(off_disk *disk, off_disk_job *job);

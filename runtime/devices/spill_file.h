@@ -38,6 +38,8 @@ void off_spill_drop_pages(off_spill *spill);
 char *off_spill_open_window(const char *home, int64_t size_bytes, char *at);
 /* Without `unmaps`, the caller puts something else in its place. */
 void off_spill_close_window(char *window, bool unmaps);
+/* Unmaps these pages from this process, if they are a spill file's. */
+void off_spill_unmap_range(char *address, int64_t size_bytes);
 bool off_spill_is_window(const char *address);
 bool off_spill_has_room_for_window(void);
 

@@ -99,6 +99,14 @@ void off_spill_close_window(char *window, bool unmaps) {
     unlock_all();
 }
 
+void off_spill_unmap_range(char *address, int64_t size_bytes) {
+    size_t skew_bytes = (uintptr_t)address % (size_t)getpagesize();
+    lock_all();
+    if (find(address, &(off_spill *){NULL}))
+        madvise(address - skew_bytes, skew_bytes + (size_t)size_bytes, MADV_DONTNEED);
+    unlock_all();
+}
+
 bool off_spill_is_window(const char *address) {
     lock_all();
     const off_spill_mapping *part = find(address, &(off_spill *){NULL});

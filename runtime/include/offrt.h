@@ -38,7 +38,7 @@ typedef enum offrt_place {
 enum {
     OFFRT_WRITTEN = 1, /* it may have changed since the last `hold` or `move`; when in doubt, say so */
     OFFRT_PINNED = 2,  /* it must stay at its address for now */
-    OFFRT_EXPOSED = 4  /* kernels may touch it without a tick, as is always assumed of parameters and gradients */
+    OFFRT_EXPOSED = 4  /* kernels may touch it at any time, as is assumed of weights and gradients unless caught */
 };
 
 /* `tag` is the pointer that was given to offrt_add. */
@@ -48,6 +48,9 @@ typedef struct offrt_options {
     const char *spill_dir; /* NULL: $TMPDIR, /var/tmp or the working folder, whichever is first on a disk */
     int gpu;               /* the CUDA device's ordinal */
     bool strict;           /* going over the limit is an error instead of a warning */
+    /* The client sees to it that no kernel gets a parameter or a gradient that is OFFRT_HOST_ONLY. Under a GPU they may
+     * then go to the disk or to pageable memory; otherwise a plan that has any on the disk is refused. */
+    bool catches_accesses;
 
     void *user; /* passed to every callback */
     unsigned (*inspect)(void *user, void *tag);

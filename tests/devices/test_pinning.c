@@ -1,5 +1,6 @@
 /* The host tier under a driver that pins only so much. */
 #include "runtime/core/homes.h"
+#include "runtime/devices/disk_tier.h"
 #include "tests/devices/gpu_fixture.h"
 
 #include <cuda.h>
@@ -65,7 +66,7 @@ static void a_ceiling_on_each_call_gives_pinned_pieces_that_waste_nothing(void *
 static void a_ceiling_on_the_total_leaves_the_rest_pageable_for_those_that_can_do_with_it(void **state) {
     (void)state;
     off_homes homes = grow_under(TIER_BYTES, 400 * OFF_MIB, OFF_HOME_ALIGN);
-    assert_int_equal(off_test_cuda_count("pinned_bytes"), 375 * OFF_MIB);
+    assert_int_equal(off_test_cuda_count("pinned_bytes"), 375 * OFF_MIB + OFF_DISK_WORKERS * OFF_DISK_CHUNK_BYTES);
     assert_true(homes.pinning_refused);
     assert_int_equal(take_all(&homes, OFF_HOME_MAPPED | OFF_HOME_PASSING), 375 * OFF_MIB / HOME_BYTES);
     assert_int_equal(take_all(&homes, 0), 625 * OFF_MIB / HOME_BYTES);

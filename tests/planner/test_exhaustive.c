@@ -187,8 +187,7 @@ static bool give_tiers(enumeration *e, const fate *const *fates, int on_disk) {
     for (int b = 0; b < BUFFERS; b++) {
         const off_buffer *buffer = &e->profile.step.buffers[b];
         e->tiers[b] = (int8_t)(!fates[b]->leaves ? OFF_NO_TIER : on_disk & 1 << b ? OFF_TIER_DISK : OFF_TIER_HOST);
-        if (e->tiers[b] == OFF_NO_TIER ? on_disk & 1 << b
-                                       : !off_tier_takes(&e->profile, (off_tier)e->tiers[b], buffer->kind))
+        if (e->tiers[b] == OFF_NO_TIER ? on_disk & 1 << b : !off_has_tier(&e->profile, (off_tier)e->tiers[b]))
             return false;
         host_bytes += e->tiers[b] == OFF_TIER_HOST ? buffer->size_bytes : 0;
     }

@@ -111,10 +111,9 @@ static void a_fetch_must_not_overshoot_before_the_release_that_follows(void **st
     assert_fault("tick 5 (unpack 'b') needs 21.0 MiB", tick, busier, RELEASE(1) AND FETCH(2), FETCH(2) AND RELEASE(1));
 }
 
-static void tiers_must_suit_the_device_and_the_kind(void **state) {
+static void tiers_must_suit_the_device(void **state) {
     (void)state;
     assert_fault("the host tier, which the CPU device lacks", "cuda", "cpu");
-    assert_fault("under CUDA takes only activations and optimizer state", "\"tier\": \"host\"", "\"tier\": \"disk\"");
     assert_fault("has transfers but no tier", ", \"tier\": \"disk\"", "");
 }
 
@@ -242,7 +241,7 @@ int main(void) {
         cmocka_unit_test(dead_buffers_have_no_transfers),
         cmocka_unit_test(limits_and_predictions_must_hold),
         cmocka_unit_test(a_fetch_must_not_overshoot_before_the_release_that_follows),
-        cmocka_unit_test(tiers_must_suit_the_device_and_the_kind),
+        cmocka_unit_test(tiers_must_suit_the_device),
         cmocka_unit_test(a_repeat_must_end_as_it_began),
         cmocka_unit_test(recipes_and_host_updates_are_written_as_they_were_read),
         cmocka_unit_test(a_recipe_must_fit_its_step),

@@ -176,6 +176,7 @@ static void a_policy_can_choose_tiers(void **state) {
     off_plan plan = must_plan(&gpu, options);
     assert_int_equal(plan.tier_bytes[OFF_TIER_DISK], bytes_acted_on(&plan, OFF_STORE, OFFRT_STATE));
     assert_true(plan.tier_bytes[OFF_TIER_DISK] > 0);
+    gpu.links[OFF_TIER_DISK] = (off_link){0};
     must_refuse(&gpu, with_body("offplan.offload(profile.buffers[1], {tier = 'disk'})"), OFFRT_INVALID, false,
                 "mine.lua:2: parameter 'embed.weight' cannot go to the disk tier");
     must_refuse(&gpu, OPTIONS(.policy = "layers", .host_limit = "1MiB"), OFFRT_OVER_LIMIT, false, "no tier has room");

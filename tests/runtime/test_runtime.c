@@ -56,6 +56,7 @@ static void start(run *r, const char *limit, const char *host_limit, bool strict
     r->plain.cuda = false;
     offrt_options options = trainer_options(&r->planned, r->path);
     options.strict = strict;
+    options.catches_accesses = true; /* `mix` asserts that there is none to catch. */
     assert_ok(offrt_open(&options, &r->planned.rt, &r->planned.err), r->planned.err);
     trainer_build(&r->planned);
     trainer_build(&r->plain);
@@ -267,6 +268,15 @@ static void refused_pinning_keeps_weights_on_the_gpu(void **state) {
     assert_true(r->planned.rt->stats.warned & OFF_WARN_PAGEABLE);
     assert_true(r->planned.peak_bytes < r->plain.peak_bytes);
     assert_same_results(r);
+}
+
+static void a_client_that_catches_no_access_is_refused_weights_on_the_disk(void **state) {
+    run *r = *state;
+    trainer_plan(&r->planned, "min", "0", r->path, &r->plan);
+    offrt_options options = trainer_options(&r->planned, r->path);
+    offrt *rt;
+    assert_int_equal(offrt_open(&options, &rt, &r->planned.err), OFFRT_MISMATCH);
+    assert_contains(r->planned.err.message, "higher --host-limit");
 }
 
 static void restoring_brings_everything_back(void **state) {
@@ -667,6 +677,7 @@ int main(void) {
         ON(on_cpu, a_rank_carries_out_the_ticks_that_it_leaves_out),
         ON(with_late_copies, buffers_are_brought_in_between_ticks_with_room_to_spare),
         ON(with_late_copies, refused_pinning_keeps_weights_on_the_gpu),
+        ON(with_late_copies, a_client_that_catches_no_access_is_refused_weights_on_the_disk),
         ON(on_cpu, wrong_calls_are_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -11,6 +11,7 @@ _T = TypeVar("_T")
 VERSION: str
 MIN_BYTES: int
 CPU_ALIGNMENT: int
+FAR_BIT: int
 WANTS_OPERATIONS: int
 WANTS_TAPE: int
 WANTS_CALLS: int
@@ -32,6 +33,7 @@ class Block:
     address: int
     size: int
     skew: int  # The engine moves whole aligned blocks.
+    on_loan: bool  # It is far, and the lender is putting other memory under it.
     saver_count: int  # Of the tensors on this storage that we hold.
     own_aliases: int  # Further tensors on its storage that are not the script's, such as FSDP's views of a shard.
     idle_from: int  # The tick from which an activation may move although the script holds it.
@@ -338,6 +340,28 @@ def install_kernel(key: int, passing_key: int, sample_keys: int, key_sets: tuple
     """For good. The sets are those of off_keys. The first call that it gets must be of the sample operator."""
 
 def kernel_is_ready() -> bool: ...
+def set_lender(lender: object, key: int, keys: int, samples: tuple[int, ...], /) -> bool:
+    """For far storages, which runtime/binding/far.h describes. Its kernel will be at that dispatch key, given also as a
+    set. The samples are the keys of a plain, a marked and a sealed storage. False if they are not as expected."""
+
+def any_far() -> bool:
+    """Whether a storage has ever been."""
+
+def may_be_far(key: int, /) -> bool:
+    """It is, or may be on loan to another thread."""
+
+def in_turn(function: Callable[[], object], /) -> None:
+    """Calls it while no other thread has a loan or starts an operator."""
+
+def bring_near(storage: UntypedStorage, /) -> None:
+    """If it is far, gives it a block for good."""
+
+def trade_memory(key: int, other_key: int, /) -> None:
+    """Two storages of one size swap their memory, with any mark and seal."""
+
+def copy_far(target: int, source: int, size: int, /) -> None:
+    """Between the host's memory and an address of a far storage, either way."""
+
 def current_lineage() -> Lineage | None: ...
 def number_of(storage: UntypedStorage, /) -> int: ...
 def set_number(storage: UntypedStorage, number: int = ..., /) -> int:

@@ -51,6 +51,7 @@ def pin(storage: UntypedStorage, holder: object) -> None:
     notes[HOLDERS] = [*others, weakref.ref(holder)]
     _native.set_number(storage, 0)
     _native.pass_gate()
+    _native.bring_near(storage)
 
 
 def note_address(storage: UntypedStorage) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import UntypedStorage
 
 from offplan import _native, _torch
-from offplan._memory import reads, reserve, self_test
+from offplan._memory import lender, reads, reserve, self_test
 from offplan._memory.devices import Budget, Device
 from offplan._memory.reserve import Reserve
 from offplan._memory.streams import Streams
@@ -37,6 +37,7 @@ class Gpu(Device):
         self.outside = 0  # The process's memory on the device that is not in the heap.
 
     def open_engine(self, plan: bytes | None, spill_dir: str | None, strict: bool, profiled: bool) -> _native.Engine:
+        lender.prepare()
         engine = super().open_engine(plan, spill_dir, strict, profiled)
         try:
             _native.part_twins_in_order()
@@ -147,7 +148,8 @@ class Gpu(Device):
 
     def stats(self) -> dict[str, int]:
         heap = reserve.usage(self.gpu)
-        return {"cache_releases": heap.flushes, "stitched_blocks": heap.stitches, "host_blocks": heap.loans}
+        ours = {"cache_releases": heap.flushes, "stitched_blocks": heap.stitches, "host_blocks": heap.loans}
+        return {**ours, "lent_bytes": lender.lender.lent_bytes}
 
     def close(self) -> None:
         gc.set_threshold(*gc.get_threshold()[:2], self.thresholds[2])

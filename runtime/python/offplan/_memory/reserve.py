@@ -84,6 +84,7 @@ class Reserve:
 
     def share_with_process(self, share: Callable[..., Any], storage: UntypedStorage) -> Any:
         """Only memory from the real cudaMalloc can be shared, so the storage moves there first."""
+        _native.bring_near(storage)
         key = _torch.key_of(storage)
         if storage.device == self.where and _native.reserve_holds(_native.peek(key)[0]):
             with bypassing(), torch.cuda.use_mem_pool(torch.cuda.MemPool(), self.where):  # It has nothing cached.

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from offplan import _native
 from offplan._torch import patches
 from offplan._torch.modes import never_compile
 
@@ -17,6 +18,7 @@ _ops: Any = torch._ops
 _NUMBERS = frozenset({bool, int, float, complex})
 BACKEND_SELECT = "BackendSelect"
 _AFTER_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+_around: list[Callable[..., Any]] = []
 _library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
 
 
@@ -81,10 +83,23 @@ def on_lookup(function: Callable[[str], None]) -> None:
     patches.for_good.apply({patches.LOOK_UP_OPERATOR: wrapping})
 
 
+def around_kernels(function: Callable[[Any, Callable[[], Any], tuple[Any, ...]], Any]) -> None:
+    """A kernel at `BACKEND_SELECT` hides the extension's. Once a storage has been far, this gets the operator, the call
+    to make, and its arguments."""
+    _around[:] = [function]
+
+
 def register(operator: Any, key: str, wrapping: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Puts a kernel before what runs at that dispatch key now. It is for good: the dispatcher cannot be changed back
     while other threads use it."""
-    kernel = wrapping(_what_follows(operator, key))
+    ours = wrapping(_what_follows(operator, key))
+
+    def last_before_device(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not _native.any_far():
+            return ours(keys, *args, **kwargs)
+        return _around[0](operator, lambda: ours(keys, *args, **kwargs), (args, list(kwargs.values())))
+
+    kernel = last_before_device if key == BACKEND_SELECT else ours
     never_compile(kernel)
     _library(operator.namespace).impl(operator, kernel, key, with_keyset=True, allow_override=True)
 
