@@ -105,6 +105,7 @@ END_BACKWARD = _place(FSDP, f"{_GROUPS}:FSDPParamGroup.finalize_backward")
 
 CREATE_STATE = _place(CHECKPOINTS, "torch.distributed.checkpoint.state_dict:_init_optim_state")
 LAUNCH_TRITON = _place(TRITON, "?triton.runtime.jit:JITFunction.run")
+LOAD_FILE = _place("safetensors", "?safetensors.torch:load_file")
 RESERVE_FOR_MODEL = _place(TRANSFORMERS, "?transformers.modeling_utils:caching_allocator_warmup")
 
 # The attributes of objects that a part reads. They exist only on instances, so the code that sets them is searched.
