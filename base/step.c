@@ -124,7 +124,16 @@ static const char *fault_in_early_update(const off_step *step, const off_buffer 
     return fits ? NULL : "is updated early, but not by a write that starts at a gradient tick";
 }
 
+bool off_is_frozen(const off_buffer *buffer) {
+    for (int32_t u = 0; u < buffer->use_count; u++)
+        if (buffer->uses[u].writes)
+            return false;
+    return buffer->kind == OFFRT_PARAMETER && !buffer->updated_on_host;
+}
+
 static const char *fault_in_update(const off_step *step, const off_buffer *buffer) {
+    if (buffer->in_file && !off_is_frozen(buffer))
+        return "is in a file, which is only for a parameter that the step never writes";
     if (buffer->host_early_tick &&
         !(buffer->updated_on_host && buffer->kind == OFFRT_GRADIENT && buffer->host_early_tick < buffer->host_tick &&
           step->ticks[buffer->host_early_tick].kind == OFFRT_TICK_GRADIENT))

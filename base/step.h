@@ -90,6 +90,8 @@ typedef struct off_buffer {
     off_use *uses; /* sorted, disjoint and within its life; none if the step never touches it */
     int32_t use_count;
     off_recipe recipe;
+    /* A parameter that the step never writes, and that has come from a mapped file. On the disk that is its home. */
+    bool in_file;
     /* Only in plans under CUDA, for a parameter and its gradient. In the interval `host_tick`, which none of its uses
      * covers, the buffer is away in the host tier with its store ended. The host then reads the gradient's home, and
      * writes the parameter's. */
@@ -111,10 +113,21 @@ typedef struct off_buffer {
 } off_buffer;
 
 /* What its home takes of a tier. */
-static inline int64_t off_home_bytes(const off_buffer *buffer) {
+static inline int64_t off_home_bytes(const off_buffer *buffer, off_tier tier) {
+    if (buffer->in_file && tier == OFF_TIER_DISK)
+        return 0;
     return (buffer->size_bytes + OFF_HOME_ALIGN - 1) / OFF_HOME_ALIGN * OFF_HOME_ALIGN *
            (buffer->early_tick || buffer->host_early_tick ? 2 : 1);
 }
+
+/* Whether its home is there only while it lives, and serves others for the rest of the step. */
+static inline bool off_shares_home(const off_buffer *buffer) {
+    return buffer->kind == OFFRT_ACTIVATION ||
+           (buffer->kind == OFFRT_GRADIENT && buffer->born >= 0 && !buffer->updated_on_host);
+}
+
+/* Whether it may be `in_file`. */
+bool off_is_frozen(const off_buffer *buffer);
 
 static inline bool off_has_recipe(const off_buffer *buffer) {
     return buffer->recipe.due_ticks > 0;

@@ -149,7 +149,8 @@ void off_planner_print_brief(const off_plan *plan, FILE *out) {
         fprintf(out, "Reused          %s in %lld result%s of the script's checkpoints, which spares %.3g s a step\n",
                 off_size(sums[ALL].reused_bytes).text, (long long)sums[ALL].reuses, sums[ALL].reuses > 1 ? "s" : "",
                 sums[ALL].spared_s);
-    if (!plan->tier_bytes[OFF_TIER_HOST] && !plan->tier_bytes[OFF_TIER_DISK]) {
+    int64_t file_bytes = off_plan_file_bytes(plan);
+    if (!plan->tier_bytes[OFF_TIER_HOST] && !plan->tier_bytes[OFF_TIER_DISK] && !file_bytes) {
         fputs("Nothing moves.\n", out);
         return;
     }
@@ -159,6 +160,8 @@ void off_planner_print_brief(const off_plan *plan, FILE *out) {
         fprintf(out, "; %s of pinned host memory", off_size(plan->tier_bytes[OFF_TIER_HOST]).text);
     if (plan->tier_bytes[OFF_TIER_DISK])
         fprintf(out, "; %s of disk", off_size(plan->tier_bytes[OFF_TIER_DISK]).text);
+    if (file_bytes)
+        fprintf(out, "; %s read from the weights' own files", off_size(file_bytes).text);
     fputc('\n', out);
 }
 

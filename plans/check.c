@@ -10,7 +10,7 @@ typedef enum place { RESIDENT, STORING, AWAY, FETCHING, DROPPED, DEAD } place;
 typedef struct buffer_state {
     place now, before_repeat;
     bool stale;  /* the home, if there is one, lacks the latest write */
-    bool homed;  /* an activation that has been stored in this life */
+    bool homed;  /* its home takes room now */
     bool in_use; /* in the current interval */
     bool writing;
     bool has_transfers;
@@ -66,8 +66,13 @@ static void set_homed(replay *r, int32_t b, bool homed) {
     if (r->buffers[b].homed == homed)
         return;
     r->buffers[b].homed = homed;
-    r->home_bytes[tier] += (homed ? 1 : -1) * off_home_bytes(&r->plan->step.buffers[b]);
+    r->home_bytes[tier] += (homed ? 1 : -1) * off_home_bytes(&r->plan->step.buffers[b], (off_tier)tier);
     r->most_home_bytes[tier] = off_max(r->most_home_bytes[tier], r->home_bytes[tier]);
+}
+
+static bool has_home_for_its_life(const off_plan *plan, int32_t b) {
+    const off_buffer *buffer = &plan->step.buffers[b];
+    return plan->shares_homes && buffer->kind == OFFRT_GRADIENT && off_shares_home(buffer);
 }
 
 static offrt_status check_footprint(replay *r, int64_t unmanaged_bytes) {
@@ -168,6 +173,8 @@ static offrt_status run_event(replay *r, const event *e) {
     case BIRTH:
         move(r, b, RESIDENT);
         state->stale = state->in_use = state->writing = true;
+        if (has_home_for_its_life(r->plan, b))
+            set_homed(r, b, r->plan->tiers[b] != OFF_NO_TIER);
         return OFFRT_OK;
     case READ_STARTS:
     case WRITE_STARTS:
@@ -188,7 +195,7 @@ static offrt_status run_event(replay *r, const event *e) {
     default:
         OFF_TRY(require(r, state->now == RESIDENT || state->now == AWAY, b, "dies with a transfer in flight"));
         move(r, b, DEAD);
-        if (r->plan->step.buffers[b].kind == OFFRT_ACTIVATION)
+        if (r->plan->step.buffers[b].kind == OFFRT_ACTIVATION || has_home_for_its_life(r->plan, b))
             set_homed(r, b, false);
         return OFFRT_OK;
     }
@@ -312,7 +319,7 @@ static offrt_status place_buffers(replay *r) {
         r->buffers[b].now = DEAD;
         if (buffer->born < 0)
             move(r, b, has_tier && !r->buffers[b].has_transfers ? AWAY : RESIDENT);
-        if (buffer->kind != OFFRT_ACTIVATION)
+        if (buffer->kind != OFFRT_ACTIVATION && !has_home_for_its_life(plan, b))
             set_homed(r, b, has_tier);
     }
     return OFFRT_OK;

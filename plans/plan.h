@@ -53,8 +53,10 @@ typedef struct off_plan {
     int64_t limit_bytes;
     int64_t host_limit_bytes;
     /* The size of each tier: the homes of all its parameters, gradients and state, plus the most that activations'
-     * homes take at once, each from its store until it dies. */
+     * homes take at once, each from its store until it dies. With `shares_homes`, gradients count with the activations,
+     * each for its life. */
     int64_t tier_bytes[OFF_TIERS];
+    bool shares_homes;
     /* What updates on the host keep there, outside the tier: state and master weights. It counts against the limit. */
     int64_t host_state_bytes;
     off_master master;
@@ -76,6 +78,15 @@ typedef struct off_plan {
 static inline int64_t off_plan_peak_bytes(const off_plan *plan) {
     int64_t other_bytes = plan->fallback ? plan->fallback->predicted_peak_bytes : 0;
     return other_bytes > plan->predicted_peak_bytes ? other_bytes : plan->predicted_peak_bytes;
+}
+
+/* The size of the weights whose homes are the files that they came from. */
+static inline int64_t off_plan_file_bytes(const off_plan *plan) {
+    int64_t bytes = 0;
+    for (int32_t b = 0; b < plan->step.buffer_count; b++)
+        bytes +=
+            plan->step.buffers[b].in_file && plan->tiers[b] == OFF_TIER_DISK ? plan->step.buffers[b].size_bytes : 0;
+    return bytes;
 }
 
 /* Its repeat, or its step's cycles. What is said of the repeat above holds for each. */

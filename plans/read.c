@@ -129,6 +129,8 @@ static offrt_status read_buffer(reader *r, off_extent item, int32_t index, void 
         OFF_TRY(off_take_index(r->s, &object, "host_early_tick", 1, tick_count - 1, &buffer->host_early_tick));
     if (off_outline_find(&object, "early_tick"))
         OFF_TRY(off_take_index(r->s, &object, "early_tick", 1, tick_count - 1, &buffer->early_tick));
+    if (off_outline_find(&object, "in_file"))
+        OFF_TRY(off_take_flag(r->s, &object, "in_file", &buffer->in_file));
     if (off_outline_find(&object, "tier"))
         OFF_TRY(off_take_name(r->s, &object, "tier", off_tier_names, OFF_TIERS, &tier));
     r->plan->tiers[index] = (int8_t)tier;
@@ -276,6 +278,8 @@ static offrt_status read_top(reader *r, off_outline *top) {
     step->tick_count = r->ticks.count;
     if (off_outline_find(top, "inference"))
         OFF_TRY(take_inference(r, top));
+    if (off_outline_find(top, "shares_homes"))
+        OFF_TRY(off_take_flag(r->s, top, "shares_homes", &r->plan->shares_homes));
     if (off_outline_find(top, "repeat"))
         OFF_TRY(take_repeat(r, top));
     OFF_TRY(take_host_update(r, top));

@@ -40,6 +40,8 @@ json_t *off_plan_figures(const off_plan *plan) {
         object = with_key(object, "compute_s", json_real(plan->compute_s));
     if (plan->step.inference)
         object = with_key(object, "inference", json_true());
+    if (plan->shares_homes)
+        object = with_key(object, "shares_homes", json_true());
     object = with_nonzero(object, "host_state_bytes", plan->host_state_bytes);
     return plan->master ? with_key(object, "master_dtype", json_string(off_master_names[plan->master])) : object;
 }
@@ -77,6 +79,8 @@ static json_t *buffer_line(const off_plan *plan, int32_t b) {
         line = with_key(line, "host_tick", json_integer(buffer->host_tick));
     line = with_nonzero(line, "host_early_tick", buffer->host_early_tick);
     line = with_nonzero(line, "early_tick", buffer->early_tick);
+    if (buffer->in_file)
+        line = with_key(line, "in_file", json_true());
     if (plan->tiers[b] != OFF_NO_TIER)
         line = with_key(line, "tier", json_string(off_tier_names[plan->tiers[b]]));
     return line;

@@ -111,7 +111,10 @@ static void add_tier_rows(program *p, int tier) {
         for (int kind = 0; kind < TIER_ROWS; kind++)
             off_lp_add_row(&p->lp, (kind >= PROBE_LINK ? within_s : kind >= SEGMENT_LINK ? before_s : 0) / p->unit_s);
     }
+    const off_step *step = &p->problem->profile->step;
     double capacity = (double)p->problem->capacity_bytes[tier] / p->unit_bytes;
+    for (int32_t b = 0; tier == OFF_TIER_DISK && b < step->buffer_count; b++)
+        capacity += step->buffers[b].in_file ? (double)step->buffers[b].size_bytes / p->unit_bytes : 0;
     p->capacity[tier] = capacity < p->all_bytes ? (int32_t)p->lp.rows.count : -1;
     for (int32_t k = 0; p->capacity[tier] >= 0 && k < p->probes; k++)
         off_lp_add_row(&p->lp, k ? 0 : capacity);

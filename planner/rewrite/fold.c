@@ -176,6 +176,7 @@ static void fold_buffers(const off_profile *profile, passes p, const off_buffer 
                            .born = folded_tick(p, from->born),
                            .span = from->span,
                            .uses = uses,
+                           .in_file = from->in_file,
                            .early_tick = folded_tick(p, from->early_tick),
                            .updated_on_host = from->updated_on_host,
                            .host_tick = folded_tick(p, from->host_tick),

@@ -4,12 +4,12 @@
 
 void off_homes_init(off_homes *homes, const off_problem *problem, off_pool *pool) {
     const off_step *step = &problem->profile->step;
-    int64_t all_bytes = 0;
-    for (int32_t b = 0; b < step->buffer_count; b++)
-        all_bytes += off_home_bytes(&step->buffers[b]);
     homes->problem = problem;
     OFF_TAKE(pool, homes->tiers, step->buffer_count);
     for (int tier = 0; tier < OFF_TIERS; tier++) {
+        int64_t all_bytes = 0;
+        for (int32_t b = 0; b < step->buffer_count; b++)
+            all_bytes += off_home_bytes(&step->buffers[b], (off_tier)tier);
         homes->ample[tier] = all_bytes <= problem->capacity_bytes[tier];
         off_curve_init(&homes->passing[tier], homes->ample[tier] ? 1 : step->tick_count, pool);
     }
@@ -45,11 +45,10 @@ static bool fits(const off_homes *homes, int32_t b, off_tier tier) {
     const off_buffer *buffer = &problem->profile->step.buffers[b];
     if (!(off_tiers_for(problem, b) & 1U << tier))
         return false;
-    int64_t left_bytes = problem->capacity_bytes[tier] - homes->lasting_bytes[tier] - off_home_bytes(buffer);
+    int64_t left_bytes = problem->capacity_bytes[tier] - homes->lasting_bytes[tier] - off_home_bytes(buffer, tier);
     if (homes->ample[tier] || off_curve_peak(&homes->passing[tier]) <= left_bytes)
         return true;
-    return buffer->kind == OFFRT_ACTIVATION &&
-           off_curve_max(&homes->passing[tier], buffer->born, buffer->span) <= left_bytes;
+    return off_shares_home(buffer) && off_curve_max(&homes->passing[tier], buffer->born, buffer->span) <= left_bytes;
 }
 
 int off_homes_find(const off_homes *homes, int32_t buffer, off_tier preferred) {
@@ -63,10 +62,10 @@ static void count(off_homes *homes, int32_t b, off_tier tier, int sign) {
     const off_buffer *buffer = &homes->problem->profile->step.buffers[b];
     if (homes->ample[tier])
         return;
-    if (buffer->kind == OFFRT_ACTIVATION)
-        off_curve_add(&homes->passing[tier], buffer->born, buffer->span, sign * off_home_bytes(buffer));
+    if (off_shares_home(buffer))
+        off_curve_add(&homes->passing[tier], buffer->born, buffer->span, sign * off_home_bytes(buffer, tier));
     else
-        homes->lasting_bytes[tier] += sign * off_home_bytes(buffer);
+        homes->lasting_bytes[tier] += sign * off_home_bytes(buffer, tier);
 }
 
 void off_homes_assign(off_homes *homes, int32_t buffer, off_tier tier) {

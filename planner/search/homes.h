@@ -1,4 +1,4 @@
-/* Gives buffers their tiers, within each tier's capacity. An activation's home is counted for its whole life. */
+/* Gives buffers their tiers, within each tier's capacity. A home that is shared counts for its buffer's whole life. */
 #ifndef OFF_HOMES_H
 #define OFF_HOMES_H
 
@@ -8,7 +8,7 @@ typedef struct off_homes {
     const off_problem *problem;
     int8_t *tiers;
     int64_t lasting_bytes[OFF_TIERS];
-    off_curve passing[OFF_TIERS]; /* activations */
+    off_curve passing[OFF_TIERS]; /* activations and gradients */
     bool ample[OFF_TIERS];        /* every buffer would fit, so nothing is counted */
 } off_homes;
 

@@ -72,11 +72,13 @@ int64_t off_moves_tier_bytes(const off_moves *moves, const off_problem *problem,
         if (gap->buffer == previous || moves->tiers[gap->buffer] != (int)tier)
             continue;
         previous = gap->buffer;
-        int64_t home_bytes = off_home_bytes(buffer);
+        int64_t home_bytes = off_home_bytes(buffer, tier);
         int32_t stored_at = gap->first + move->store;
         if (buffer->kind == OFFRT_ACTIVATION)
             off_steps_add(scratch, ticks, stored_at, buffer->span - off_wrap(stored_at - buffer->born, ticks),
                           home_bytes);
+        else if (off_shares_home(buffer))
+            off_steps_add(scratch, ticks, buffer->born, buffer->span, home_bytes);
         else
             lasting_bytes += home_bytes;
     }

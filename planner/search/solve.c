@@ -111,6 +111,7 @@ void off_solver_predict(off_solver *solver, off_plan *figures) {
     figures->host_limit_bytes = problem->capacity_bytes[OFF_TIER_HOST];
     figures->plain_peak_bytes = problem->plain_peak_bytes;
     figures->predicted_peak_bytes = off_moves_footprint(&search->best, search->problem, scheduler->bytes);
+    figures->shares_homes = true;
     for (int tier = 0; tier < OFF_TIERS; tier++)
         figures->tier_bytes[tier] =
             off_moves_tier_bytes(&search->best, search->problem, (off_tier)tier, scheduler->bytes);

@@ -92,6 +92,7 @@ static void copy_buffer(builder *b, int32_t id) {
     int32_t ticks = b->step->tick_count, end = from->born + from->span;
     *to = (off_buffer){.kind = from->kind, .name = from->name, .size_bytes = from->size_bytes, .born = -1};
     to->span = v->first_tick[ticks];
+    to->in_file = from->in_file;
     to->cast = from->cast;
     to->cast_of = from->cast_of;
     to->early_tick = from->early_tick ? real_tick(v, from->early_tick) : 0;

@@ -236,7 +236,8 @@ static bool write_buffers(const off_calls *calls, const off_trace *trace, const 
                                .name = strdup(slot->name),
                                .size_bytes = slot->size_bytes,
                                .born = -1,
-                               .span = step->tick_count};
+                               .span = step->tick_count,
+                               .in_file = off_slot_has_origin(slot)};
         ok = buffer->name && write_uses(calls, (int32_t)s, starts, cursors, buffer);
     }
     free(cursors);

@@ -2,6 +2,7 @@
 #include "profiler/recorder/trace.h"
 
 #include "base/numbers.h"
+#include "runtime/core/runtime.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -111,6 +112,10 @@ static int32_t span_of(const life *buffer, const off_buffer *out, int32_t tick_c
     return out->born < 0 || !(buffer->ends || death_wraps) ? tick_count : (int32_t)off_min(span, tick_count);
 }
 
+bool off_slot_has_origin(const off_slot *slot) {
+    return slot->holder ? slot->holder->origin != NULL : slot->had_origin;
+}
+
 static bool emit(const off_slot *slot, life *buffer, off_step *step) {
     bool exists = slot->kind == OFFRT_ACTIVATION ? buffer->born >= 0 : buffer->source || slot->holder || slot->was_held;
     const off_use *uses = buffer->uses.items;
@@ -126,6 +131,7 @@ static bool emit(const off_slot *slot, life *buffer, off_step *step) {
                         .use_count = tidy_uses(buffer->uses.items, buffer->uses.count)};
     buffer->uses.items = NULL;
     out->span = span_of(buffer, out, step->tick_count);
+    out->in_file = off_slot_has_origin(slot) && off_is_frozen(out);
     if (slot->is_result)
         out->recipe = (off_recipe){.lead_ticks = 1, .due_ticks = out->span - 1, .by_script = true};
     return out->name;

@@ -31,6 +31,7 @@ offrt_status off_recorder_suspend(off_recorder *recorder, offrt_error *err) {
     off_timing_stop(&recorder->timing);
     for (size_t s = 0; s < recorder->trace.slots.count; s++) {
         off_slot *slot = &recorder->trace.slots.items[s];
+        slot->had_origin = off_slot_has_origin(slot);
         slot->was_held |= slot->holder != NULL;
         if (slot->holder)
             slot->holder->traced_slot = OFF_NO_SLOT;

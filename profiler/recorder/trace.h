@@ -62,12 +62,15 @@ typedef struct off_slot {
     const char *name;
     int64_t size_bytes; /* the largest seen */
     offrt_buffer *holder;
-    bool was_held; /* when the recording was suspended */
+    bool was_held, had_origin; /* when the recording was suspended */
     bool hides_writes;
     bool is_result, is_unfit; /* of a checkpoint's call, and one that gave other bits when it was repeated */
     size_t last_use;          /* the index of its latest read or write in the current step's events, or a stale one */
     size_t trial;             /* the index of its trial in the current step, or a stale one */
 } off_slot;
+
+/* Whether its buffer seems to have come from a file. */
+bool off_slot_has_origin(const off_slot *slot);
 
 typedef struct off_trace {
     OFF_ARRAY(off_traced_step) steps; /* the last one is under way */

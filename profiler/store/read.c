@@ -178,8 +178,12 @@ static offrt_status keep_row(reader *r, off_table_id id, const off_row *row, off
     case OFF_TABLE_SOURCES:
         return keep_source(r, row, err);
     case OFF_TABLE_RESULTS:
-        OFF_TRY(advance_to_buffer(r, row->result.buffer, err));
+        OFF_TRY(advance_to_buffer(r, row->listed.buffer, err));
         step->buffers[r->least_buffer++].recipe.by_script = true;
+        return OFFRT_OK;
+    case OFF_TABLE_IN_FILES:
+        OFF_TRY(advance_to_buffer(r, row->listed.buffer, err));
+        step->buffers[r->least_buffer++].in_file = true;
         return OFFRT_OK;
     case OFF_TABLE_EARLY:
         if (!ROOM(r, profile->early_candidates, capacity))

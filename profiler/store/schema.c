@@ -18,7 +18,7 @@ _Static_assert(sizeof(off_phase) == sizeof(int32_t), "enumerations are copied as
 static const char *const direction_names[OFF_DIRECTIONS] = {"out", "in"};
 static const char *const summed_table_names[OFF_TABLE_CHECKSUMS] = {
     "profile", "links",           "model", "modules", "ticks",   "buffers",          "uses", "recipes",
-    "sources", "host_candidates", "ranks", "calls",   "results", "early_candidates", "host"};
+    "sources", "host_candidates", "ranks", "calls",   "results", "early_candidates", "host", "in_files"};
 
 static const off_column profile_columns[] = {
     ENUM("device", profile.step.device, off_device_names, OFF_DEVICE_KINDS),
@@ -134,7 +134,7 @@ static const off_column call_columns[] = {
 };
 
 static const off_column result_columns[] = {
-    COLUMN("buffer", INT32, result.buffer, "INTEGER PRIMARY KEY REFERENCES recipes"),
+    COLUMN("buffer", INT32, listed.buffer, "INTEGER PRIMARY KEY REFERENCES recipes"),
 };
 
 static const off_column early_columns[] = {
@@ -145,6 +145,10 @@ static const off_column early_columns[] = {
 
 static const off_column host_columns[] = {
     REAL("python_s", profile.step.python_s),
+};
+
+static const off_column in_file_columns[] = {
+    COLUMN("buffer", INT32, listed.buffer, "INTEGER PRIMARY KEY REFERENCES buffers"),
 };
 
 static const off_column checksum_columns[] = {
@@ -168,6 +172,7 @@ const off_table off_tables[OFF_TABLES] = {
     {"results", result_columns, OFF_COUNT(result_columns), OFF_MAX_BUFFERS, true},
     {"early_candidates", early_columns, OFF_COUNT(early_columns), OFF_MAX_BUFFERS, true},
     {"host", host_columns, OFF_COUNT(host_columns), 1, true},
+    {"in_files", in_file_columns, OFF_COUNT(in_file_columns), OFF_MAX_BUFFERS, true},
     {"checksums", checksum_columns, OFF_COUNT(checksum_columns), OFF_TABLE_CHECKSUMS, false},
 };
 

@@ -52,6 +52,7 @@ typedef enum off_table_id {
     OFF_TABLE_RESULTS,
     OFF_TABLE_EARLY,
     OFF_TABLE_HOST,
+    OFF_TABLE_IN_FILES,
     OFF_TABLE_CHECKSUMS,
     OFF_TABLES
 } off_table_id;
@@ -99,7 +100,7 @@ typedef union off_row {
     } source;
     struct {
         int32_t buffer;
-    } result;
+    } listed; /* of a table that only lists buffers */
     off_candidate candidate;
     off_rank rank;
     struct {

@@ -82,7 +82,9 @@ static void insert_buffer(writer *w, const off_profile *profile, int32_t b) {
     if (off_has_recipe(buffer))
         insert(w, OFF_TABLE_RECIPES, &(off_row){.recipe = {b, buffer->recipe}});
     if (buffer->recipe.by_script)
-        insert(w, OFF_TABLE_RESULTS, &(off_row){.result = {b}});
+        insert(w, OFF_TABLE_RESULTS, &(off_row){.listed = {b}});
+    if (buffer->in_file)
+        insert(w, OFF_TABLE_IN_FILES, &(off_row){.listed = {b}});
     for (int32_t s = 0; s < buffer->recipe.source_count; s++)
         insert(w, OFF_TABLE_SOURCES, &(off_row){.source = {b, buffer->recipe.sources[s]}});
 }

@@ -104,6 +104,6 @@ extern PyMethodDef off_dispatch_functions[], off_far_functions[], off_lineage_fu
     off_gate_functions[], off_host_functions[], off_host_early_functions[], off_inference_functions[],
     off_intercept_functions[], off_mark_functions[], off_rank_functions[], off_reserve_functions[],
     off_saved_functions[], off_sleep_functions[], off_storage_functions[], off_torch_functions[],
-    off_window_functions[];
+    off_upload_functions[], off_window_functions[];
 
 #endif

@@ -4,6 +4,7 @@
 #include "runtime/binding/gate.h"
 #include "runtime/binding/numbers.h"
 #include "runtime/binding/objects.h"
+#include "runtime/devices/origin.h"
 
 /* The target of a weak reference, or None. */
 static PyObject *target_of(PyObject *reference) {
@@ -132,7 +133,8 @@ static long flags_of(off_block *self, PyObject *storage) {
     if (PyErr_Occurred() || !note_writes_of(self, storage))
         return OFFRT_WRITTEN | OFFRT_PINNED | (storage == Py_None ? OFF_DEAD : 0);
     return (self->written ? OFFRT_WRITTEN : 0) | (pinned || !alone ? OFFRT_PINNED : 0) |
-           (self->exposed || is_exposed_activation(self) ? OFFRT_EXPOSED : 0);
+           (self->exposed || is_exposed_activation(self) ? OFFRT_EXPOSED : 0) |
+           (is_addressed(storage) ? OFF_ADDRESSED : 0);
 }
 
 static PyObject *inspect(off_block *self, PyObject *unused) {
@@ -169,7 +171,7 @@ static bool tell(PyObject *snapshot, PyObject *method) {
 static bool exchange_memory(off_block *self, PyObject *storage, off_storage *donor, char *address) {
     if (is_addressed(storage) && self->away != (donor != NULL))
         return true; /* This call repeats one that was interrupted. */
-    if (is_addressed(storage) && off_window_is_possible(self)) {
+    if (is_addressed(storage) && off_window_is_possible(self) && (donor || !off_origin_holds(address))) {
         if (!donor)
             return off_window_open(self, address, (char *)(uintptr_t)self->address - self->skew_bytes);
         off_window_close(self, donor);
@@ -179,13 +181,6 @@ static bool exchange_memory(off_block *self, PyObject *storage, off_storage *don
         off_repoint(storage_at(self), address + self->skew_bytes, self->size_bytes);
     }
     return true;
-}
-
-static bool unwatch_to_move(PyObject *storage) {
-    off_is_moving = true;
-    bool done = off_unwatch(storage);
-    off_is_moving = false;
-    return done;
 }
 
 /* The storage is bare of its mark and its twin while its memory changes. */
@@ -199,15 +194,16 @@ static bool relocate(off_block *self, PyObject *storage, char *address, int plac
     /* Parting it from a twin first would copy what is about to be freed. */
     bool only_repoints = !donor && !opens_window && !is_addressed(storage);
     bool moved =
-        note && tell(snapshot, off_words.part) && (only_repoints || unwatch_to_move(storage)) &&
+        note && tell(snapshot, off_words.part) && (only_repoints || off_unwatch_to_move(storage)) &&
         (opens_window ? off_window_open(self, address, NULL) : exchange_memory(self, storage, donor, address)) &&
-        (!only_repoints || unwatch_to_move(storage));
+        (!only_repoints || off_unwatch_to_move(storage));
     if (moved) {
         self->address = (uintptr_t)storage_at(self)->pointer.data;
         self->away = (char)(place != OFFRT_ON_DEVICE);
         self->move_count++;
         self->left_exposed = (char)(self->left_exposed || is_exposed_activation(self));
-        bool watched = place == OFFRT_ON_DEVICE || note != Py_None || snapshot != Py_None || number;
+        bool watched = place == OFFRT_ON_DEVICE || note != Py_None || snapshot != Py_None || number ||
+                       off_origin_holds(storage_at(self)->pointer.data);
         moved = (!watched || off_watch(storage, note)) && tell(snapshot, off_words.join);
         off_set_number(storage_at(self), moved ? number : 0);
         moved = moved && (!off_is_far(storage_at(self)) || off_explain_seal(storage_at(self)));
@@ -235,8 +231,8 @@ static PyObject *move(off_block *self, PyObject *arguments) {
 static PyObject *open_window(off_block *self, PyObject *unused) {
     (void)unused;
     PyObject *storage = target_of(self->storage);
-    bool lacks_one =
-        self->away && is_as_known(self) && !off_window_is_possible(self) && off_is_on_cpu(ledger_of(self)->device);
+    bool lacks_one = self->away && is_as_known(self) && !off_window_is_possible(self) &&
+                     off_is_on_cpu(ledger_of(self)->device) && !off_origin_holds(storage_at(self)->pointer.data);
     if (lacks_one && !relocate(self, storage, (char *)(uintptr_t)self->address - self->skew_bytes, OFFRT_AT_HOME, true))
         PyErr_Clear(); /* It stays at its home instead. */
     Py_DECREF(storage);

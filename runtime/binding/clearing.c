@@ -1,8 +1,9 @@
 /* Stands in for PyTorch's function that clears a mark at a write, which fails an assertion in two cases that our marks
  * bring about: within a parallel loop, and in later versions, such as 2.13, after the marked memory has been replaced.
  */
-#include "runtime/binding/storage.h"
+#include "runtime/binding/far.h"
 
+#include "runtime/devices/origin.h"
 #include "runtime/heap/redirect.h"
 
 #include <pthread.h>
@@ -33,7 +34,10 @@ static void clear_in_turn(off_storage *target) {
         theirs.clear(target);
 }
 
+/* If a weight cannot leave its origin before a write, that takes RAM instead. */
 static void clear(off_storage *target) {
+    if (!off_is_moving && off_is_marked(target))
+        off_origin_move_to_spill(target->pointer.data, NULL);
     if (theirs.is_in_loop())
         clear_in_turn(target);
     else if (off_is_marked(target))

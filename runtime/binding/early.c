@@ -55,7 +55,7 @@ static off_storage *storage_at(const off_block *block) {
 static bool swap_memory(off_block *a, off_block *b) {
     PyObject *storages[] = {PyWeakref_GetObject(a->storage), PyWeakref_GetObject(b->storage)};
     b->written = (char)(b->written || !off_is_marked(storage_at(b)));
-    if (!off_unwatch(storages[0]) || !off_unwatch(storages[1]))
+    if (!off_unwatch_to_move(storages[0]) || !off_unwatch_to_move(storages[1]))
         return false;
     bool were_held[] = {off_is_set(a->held), off_is_set(b->held)};
     off_unseal(storage_at(a)); /* The stand-in is never far. */

@@ -7,7 +7,7 @@
 #include "runtime/devices/spill_file.h"
 
 void off_engine_mind_homes(const engine *self) {
-    if (self->rt->homes[OFF_TIER_DISK].size_bytes) {
+    if (self->rt->homes[OFF_TIER_DISK].size_bytes || self->rt->origin_bytes) {
         off_sweeper_alert(self->sweeper);
         off_spill_forget_copies();
     }

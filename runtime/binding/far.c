@@ -3,7 +3,7 @@
 #include "runtime/binding/dispatch.h"
 #include "runtime/binding/gate.h"
 #include "runtime/binding/objects.h"
-#include "runtime/devices/spill_file.h"
+#include "runtime/devices/origin.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -312,6 +312,21 @@ static PyObject *trade_memory(PyObject *module, PyObject *arguments) {
     return Py_NewRef(Py_None);
 }
 
+static offrt_status read_home(char *target, char *home, int64_t size_bytes, offrt_error *err) {
+    if (off_origin_holds(home))
+        return off_origin_copy(home, size_bytes, target, err);
+    memcpy(target, home, (size_t)size_bytes);
+    off_spill_unmap_range(home, size_bytes);
+    return OFFRT_OK;
+}
+
+static offrt_status write_home(char *home, const char *source, int64_t size_bytes, offrt_error *err) {
+    OFF_TRY(off_origin_move_to_spill(home, err));
+    memcpy(home, source, (size_t)size_bytes);
+    off_spill_unmap_range(home, size_bytes);
+    return OFFRT_OK;
+}
+
 static PyObject *copy_far(PyObject *module, PyObject *arguments) {
     (void)module;
     unsigned long long target, source;
@@ -320,10 +335,11 @@ static PyObject *copy_far(PyObject *module, PyObject *arguments) {
         return NULL;
     char *to = (char *)(uintptr_t)(target & ~OFF_FAR_BIT), *from = (char *)(uintptr_t)(source & ~OFF_FAR_BIT);
     PyThreadState *thread = PyEval_SaveThread();
-    memcpy(to, from, (size_t)size_bytes);
-    off_spill_unmap_range(target & OFF_FAR_BIT ? to : from, size_bytes);
+    offrt_error err;
+    offrt_status status =
+        target & OFF_FAR_BIT ? write_home(to, from, size_bytes, &err) : read_home(to, from, size_bytes, &err);
     PyEval_RestoreThread(thread);
-    return Py_NewRef(Py_None);
+    return off_python_result(NULL, status, &err);
 }
 
 PyMethodDef off_far_functions[] = {

@@ -109,6 +109,13 @@ bool off_unwatch(PyObject *storage) {
     return address;
 }
 
+bool off_unwatch_to_move(PyObject *storage) {
+    off_is_moving = true;
+    bool done = off_unwatch(storage);
+    off_is_moving = false;
+    return done;
+}
+
 /* The address and the note, borrowed, if the storage has a mark of ours. */
 static PyObject *our_mark(PyObject *storage) {
     const off_storage *target = off_storage_of(storage);

@@ -6,6 +6,7 @@
 
 #include "base/numbers.h"
 #include "runtime/binding/far.h"
+#include "runtime/devices/origin.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -96,6 +97,9 @@ static PyObject *absorb(PyObject *module, PyObject *arguments) {
     off_storage *target = (off_storage *)(uintptr_t)key, *donor = (off_storage *)(uintptr_t)donor_key;
     int64_t begin = (int64_t)(uintptr_t)target->pointer.data, end = begin + target->size_bytes;
     int skew_bytes = (int)(begin % OFF_CPU_ALIGNMENT);
+    /* The engine moves aligned blocks, and will compare all of this one with the file. */
+    memcpy(donor->pointer.data, (void *)(begin - skew_bytes), (size_t)skew_bytes);
+    off_note_copy(donor->pointer.data, (void *)(begin - skew_bytes), skew_bytes + target->size_bytes, true);
     for (int64_t from = begin, to; from < end; from = to) {
         to = off_min(off_round_up(from + 1, 2 * OFF_MIB), end);
         memcpy((char *)donor->pointer.data + skew_bytes + (from - begin), (void *)from, (size_t)(to - from));

@@ -59,6 +59,7 @@ void off_transplant(off_storage *target, off_storage *donor, int skew_bytes);
 off_storage *off_storage_of(PyObject *storage);
 bool off_watch(PyObject *storage, PyObject *note);
 bool off_unwatch(PyObject *storage);
+bool off_unwatch_to_move(PyObject *storage); /* No write is to follow, and it has no twin. */
 PyObject *off_note_of(PyObject *storage);
 bool off_has_our_mark(PyObject *storage);
 /* The other way round. */

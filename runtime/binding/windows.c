@@ -1,7 +1,7 @@
 /* Moves a CPU buffer whose address the script may have kept. The address stays, and the pages behind it are exchanged:
  * the heap's while it is on the device, and a second mapping of its home, a window, while it is away. */
 #include "runtime/binding/objects.h"
-#include "runtime/devices/spill_file.h"
+#include "runtime/devices/origin.h"
 #include "runtime/heap/heap.h"
 
 static char *aligned(void *address) {
@@ -23,7 +23,8 @@ static void delete_block(void *context) {
 
 bool off_window_is_possible(const off_block *block) {
     char *address = aligned((void *)(uintptr_t)block->address);
-    return block->away ? off_spill_is_window(address) : off_heap_holds(address) && off_spill_has_room_for_window();
+    return block->away ? off_spill_is_window(address) && !off_origin_holds(address)
+                       : off_heap_holds(address) && off_spill_has_room_for_window();
 }
 
 bool off_window_open(off_block *block, char *home, char *at) {

@@ -7,6 +7,7 @@
 #include "base/numbers.h"
 #include "base/size.h"
 #include "runtime/core/timeline.h"
+#include "runtime/devices/origin.h"
 
 /* Off the plan a tier grows by at least this much at a time. */
 #define GROWTH_BYTES (64 * OFF_MIB)
@@ -30,7 +31,7 @@ static void drop_spare_homes(offrt *rt, off_tier tier, bool current_too) {
     offrt_buffer *buffer;
     TAILQ_FOREACH(buffer, &rt->present, link) {
         bool spare = buffer->residency == OFF_RESIDENT && buffer->home.region.tier == tier && !buffer->keeps_home &&
-                     off_planned_tier(rt, buffer) != (int)tier;
+                     !buffer->home.region.origin && off_planned_tier(rt, buffer) != (int)tier;
         if (spare && (!buffer->home_current || (current_too && buffer->slot != OFF_NO_SLOT)))
             off_drop_home(rt, buffer);
     }
@@ -55,11 +56,32 @@ static offrt_status find_home_in(offrt *rt, offrt_buffer *buffer, off_tier tier,
     return taken || (mapped && homes->pinning_refused) ? OFFRT_OK : off_no_memory(err);
 }
 
-/* Leaves the buffer without a home if no tier can take it. */
-static offrt_status find_home(offrt *rt, offrt_buffer *buffer, bool mapped, offrt_error *err) {
-    if (rt->device->kind == OFF_DEVICE_CPU)
+static bool may_use_origin(const offrt_buffer *buffer, unsigned flags) {
+    return buffer->origin && !(flags & OFF_ADDRESSED) && !off_origin_is_spent(buffer->origin);
+}
+
+/* The file that it came from, if it may and that can be mapped, and otherwise the spill file. */
+static offrt_status find_home_on_disk(offrt *rt, offrt_buffer *buffer, unsigned flags, offrt_error *err) {
+    off_region region;
+    if (!may_use_origin(buffer, flags) || rt->device->ops->open_origin(rt->device, buffer->origin, &region, NULL))
         return find_home_in(rt, buffer, OFF_TIER_DISK, false, err);
-    if (mapped || off_planned_tier(rt, buffer) != OFF_TIER_DISK)
+    buffer->home = (off_home){.region = region, .size_bytes = buffer->size_bytes};
+    rt->origin_bytes += buffer->size_bytes;
+    return OFFRT_OK;
+}
+
+/* While a model is loaded, its weights have no names. Those from files then leave the pinned room to the rest. */
+static bool belongs_on_disk(const offrt *rt, const offrt_buffer *buffer) {
+    return buffer->slot == OFF_NO_SLOT ? buffer->origin && rt->schedule.has_homes_in_files
+                                       : off_planned_tier(rt, buffer) == OFF_TIER_DISK;
+}
+
+/* Leaves the buffer without a home if no tier can take it. */
+static offrt_status find_home(offrt *rt, offrt_buffer *buffer, unsigned flags, offrt_error *err) {
+    if (rt->device->kind == OFF_DEVICE_CPU)
+        return find_home_on_disk(rt, buffer, flags, err);
+    bool mapped = needs_mapping(rt, buffer, flags);
+    if (mapped || !belongs_on_disk(rt, buffer))
         OFF_TRY(find_home_in(rt, buffer, OFF_TIER_HOST, mapped, err));
     if (rt->homes[OFF_TIER_HOST].pinning_refused)
         off_warn(rt, OFF_WARN_PAGEABLE,
@@ -68,7 +90,7 @@ static offrt_status find_home(offrt *rt, offrt_buffer *buffer, bool mapped, offr
     rt->host_was_short |= !buffer->home.size_bytes && off_planned_tier(rt, buffer) == OFF_TIER_HOST;
     if (buffer->home.size_bytes || mapped)
         return OFFRT_OK;
-    return find_home_in(rt, buffer, OFF_TIER_DISK, false, err);
+    return find_home_on_disk(rt, buffer, flags, err);
 }
 
 offrt_status off_find_second_home(offrt *rt, const offrt_buffer *buffer, off_home *out, offrt_error *err) {
@@ -79,9 +101,20 @@ offrt_status off_find_second_home(offrt *rt, const offrt_buffer *buffer, off_hom
 }
 
 void off_drop_home(offrt *rt, offrt_buffer *buffer) {
-    if (buffer->home.size_bytes)
+    if (buffer->home.region.origin) {
+        rt->origin_bytes -= buffer->size_bytes;
+        buffer->home = (off_home){0};
+    } else if (buffer->home.size_bytes) {
         off_homes_give(&rt->homes[buffer->home.region.tier], &buffer->home);
+    }
     buffer->home_current = false;
+}
+
+void off_drop_origin(offrt *rt, offrt_buffer *buffer) {
+    if (buffer->home.region.origin)
+        off_drop_home(rt, buffer);
+    off_origin_free(buffer->origin);
+    buffer->origin = NULL;
 }
 
 void off_set_block(offrt *rt, offrt_buffer *buffer, void *block) {
@@ -126,6 +159,10 @@ offrt_status off_settle(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
     offrt_status status = finish_copy(rt, buffer, err);
     if (buffer->residency == OFF_STORING) {
         buffer->home_current = status == OFFRT_OK;
+        if (buffer->home.region.origin && (status == OFFRT_MISMATCH || status == OFFRT_IO)) {
+            off_drop_origin(rt, buffer); /* The guess was wrong, or has become so. */
+            status = OFFRT_OK;
+        }
         /* A script that reallocates a storage takes the block from under the copy, which was spoilt in any case. */
         if (status == OFFRT_IO && (inspect(rt, buffer) & OFFRT_PINNED))
             status = OFFRT_OK;
@@ -142,6 +179,8 @@ offrt_status off_settle(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
  * frozen weight's never has, and it got that home before the plan knew its name. So it leaves the disk when the host
  * tier has room, and the host tier when that has lacked some. */
 static bool home_suits(const offrt *rt, const offrt_buffer *buffer, unsigned flags) {
+    if (buffer->home.region.origin && !may_use_origin(buffer, flags))
+        return false;
     if (needs_mapping(rt, buffer, flags))
         return buffer->home.region.device_address;
     int tier = off_planned_tier(rt, buffer);
@@ -152,16 +191,28 @@ static bool home_suits(const offrt *rt, const offrt_buffer *buffer, unsigned fla
     return tier == OFF_TIER_HOST ? !off_homes_have_room(&rt->homes[tier], buffer->size_bytes) : !rt->host_was_short;
 }
 
+/* The script may have loaded it anew. */
+static void renew_origin(offrt *rt, offrt_buffer *buffer) {
+    off_origin *origin = off_origin_claim(buffer->block, buffer->size_bytes);
+    if (!origin)
+        return;
+    off_drop_origin(rt, buffer);
+    off_drop_home(rt, buffer);
+    buffer->origin = origin;
+}
+
 /* Starts a store of a resident buffer, unless it is pinned or its home is current. */
 static offrt_status start_store(offrt *rt, offrt_buffer *buffer, unsigned flags, offrt_error *err) {
     if (flags & OFFRT_WRITTEN)
         buffer->home_current = false;
+    if (buffer->kind == OFFRT_PARAMETER && !buffer->home_current)
+        renew_origin(rt, buffer);
     if (!home_suits(rt, buffer, flags))
         off_drop_home(rt, buffer);
     if (buffer->home_current || (flags & OFFRT_PINNED))
         return OFFRT_OK;
     if (!buffer->home.size_bytes)
-        OFF_TRY(find_home(rt, buffer, needs_mapping(rt, buffer, flags), err));
+        OFF_TRY(find_home(rt, buffer, flags, err));
     if (!buffer->home.size_bytes)
         return OFFRT_OK;
     rt->client.hold(rt->client.user, buffer->tag);
@@ -201,8 +252,9 @@ static offrt_status leave(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
 
 offrt_status off_release(offrt *rt, offrt_buffer *buffer, offrt_error *err) {
     /* The second round follows a store that nobody had started. If even that one was written over, another thread is
-     * at work on the buffer, and it stays. */
-    for (int round = 0; round < 2; round++) {
+     * at work on the buffer, and it stays. A comparison with its origin may take one more. */
+    for (int round = 0, rounds = 2; round < rounds; round++) {
+        rounds += buffer->residency == OFF_STORING && buffer->home.region.origin && rounds == 2;
         OFF_TRY(off_settle(rt, buffer, err));
         if (!buffer->block)
             return OFFRT_OK;

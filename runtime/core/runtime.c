@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 #include "base/size.h"
+#include "runtime/devices/origin.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -58,6 +59,7 @@ offrt_status offrt_add(offrt *rt, offrt_buffer_kind kind, void *block, int64_t s
                              .slot = OFF_NO_SLOT,
                              .traced_slot = OFF_NO_SLOT,
                              .block = block,
+                             .origin = kind == OFFRT_PARAMETER ? off_origin_claim(block, size_bytes) : NULL,
                              .used_until = -1};
     TAILQ_INSERT_TAIL(&rt->present, buffer, link);
     rt->present_bytes += size_bytes;
@@ -80,6 +82,7 @@ offrt_status offrt_name(offrt *rt, offrt_buffer *buffer, const char *name, offrt
 void offrt_remove(offrt *rt, offrt_buffer *buffer) {
     off_settle(rt, buffer, NULL); /* Nobody wants the result of the copy any more. */
     off_drop_home(rt, buffer);
+    off_drop_origin(rt, buffer);
     off_recipe_remove(rt, buffer);
     off_schedule_bind(rt, buffer, OFF_NO_SLOT);
     struct off_buffer_list *list = buffer->block ? &rt->present : &rt->absent;

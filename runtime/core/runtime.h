@@ -52,6 +52,7 @@ struct offrt_buffer {
     off_residency residency;
     void *block;
     off_home home;
+    off_origin *origin;     /* the file that a parameter seems to have come from, which may be its home; or NULL */
     bool home_current;      /* the home equals the block, unless the client reports a write */
     off_transfer *transfer; /* while storing or fetching */
     int64_t finished_as;    /* the runtime's `finished_count` after its latest transfer */
@@ -124,7 +125,7 @@ typedef struct off_schedule {
     int64_t *unseen_bytes; /* by slot: the size of an activation that was saved at such a tick, and never added */
     OFF_ARRAY(int32_t) pass_starts;
     int64_t largest_growth_bytes, largest_input_bytes, largest_buffer_bytes;
-    bool has_operations, has_recipes, saves_in_backward;
+    bool has_operations, has_recipes, saves_in_backward, has_homes_in_files;
 
     bool following;    /* the run is on the plan */
     bool wary;         /* it needs more memory than the plan expects */
@@ -194,6 +195,9 @@ typedef struct off_shelved {
 /* From `inspect`, with OFFRT_PINNED: its memory has been freed, and the client is about to remove it. */
 #define OFF_DEAD (1U << 16)
 
+/* From `inspect`: its address must stay the same wherever it is, which only a home in the spill file allows. */
+#define OFF_ADDRESSED (1U << 17)
+
 /* What a client may offer besides its options. */
 typedef struct off_witness {
     /* As `allocate`, for a fetch that can wait: NULL if the limit leaves no room now. */
@@ -262,6 +266,7 @@ struct offrt {
     int64_t linger_bytes, trail_bytes;
 
     off_homes homes[OFF_TIERS];
+    int64_t origin_bytes; /* of the homes that are the script's files */
     int64_t host_limit_bytes;
     bool host_was_short; /* of room for a home that the plan has there */
 
@@ -423,6 +428,8 @@ offrt_status off_settle(offrt *rt, offrt_buffer *buffer, offrt_error *err);
 /* A pinned one, for the caller to give back. It is empty if there is no room. */
 offrt_status off_find_second_home(offrt *rt, const offrt_buffer *buffer, off_home *out, offrt_error *err);
 void off_drop_home(offrt *rt, offrt_buffer *buffer);
+/* Not while it points there. */
+void off_drop_origin(offrt *rt, offrt_buffer *buffer);
 void off_set_block(offrt *rt, offrt_buffer *buffer, void *block);
 /* The total size of those that have no block. */
 int64_t off_absent_bytes(offrt_buffer *const *buffers, size_t count);

@@ -27,6 +27,7 @@ static offrt_status read_plan(const char *path, off_shelved *next, offrt_error *
     if (off_plan_check(&next->plan, &fault) != OFFRT_OK)
         return off_fail(err, fault.status, "%s: %s; generate the plan again", path, fault.message);
     OFF_TRY(off_schedule_open(&next->schedule, &next->plan, err));
+    next->schedule.has_homes_in_files = off_plan_file_bytes(&next->plan) > 0;
     if (next->plan.fallback)
         OFF_TRY(shelve_fallback(next, err));
     const off_mode *mode = mode_of(&next->plan);

@@ -84,6 +84,7 @@ char *offrt_stats(offrt *rt) {
         {"allocations_short", json_integer(stats->lack_count)},
         {"host_bytes", json_integer(rt->homes[OFF_TIER_HOST].size_bytes)},
         {"disk_bytes", json_integer(rt->homes[OFF_TIER_DISK].size_bytes)},
+        {"file_bytes", json_integer(rt->origin_bytes)},
     };
     json_t *object = json_object();
     int failures = 0;

@@ -12,6 +12,7 @@ offrt_status off_expect_write(offrt *rt, offrt_buffer *buffer, offrt_error *err)
     if (buffer->residency != OFF_RESIDENT)
         return OFFRT_OK;
     buffer->home_current = false;
+    off_drop_origin(rt, buffer);
     if (rt->witness.will_write && buffer->kind != OFFRT_ACTIVATION)
         rt->witness.will_write(rt->client.user, buffer->tag);
     return OFFRT_OK;

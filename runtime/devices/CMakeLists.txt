@@ -15,6 +15,8 @@ add_library(
   disk_tier.c
   host_memory.c
   nvml.c
+  origin.c
+  origin_notes.c
   spill_file.c
   spill_folder.c spill_views.c)
 target_link_libraries(off_devices PUBLIC off_base Threads::Threads ${CMAKE_DL_LIBS} PRIVATE off::cuda_headers)

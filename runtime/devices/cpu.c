@@ -76,13 +76,37 @@ static offrt_status move_run(const off_chunk *chunks, int count, offrt_error *er
     return OFFRT_OK;
 }
 
+static offrt_status move_at_origin(const off_chunk *chunk, offrt_error *err) {
+    const int64_t most_bytes = BOUNCE_BYTES - OFF_ORIGIN_GRAIN_BYTES;
+    bool compares = chunk->direction == OFF_OUT;
+    for (int64_t done = 0; done < chunk->size_bytes; done += most_bytes) {
+        int64_t offset = chunk->file_offset + done, size_bytes = off_min(most_bytes, chunk->size_bytes - done);
+        char *data;
+        OFF_TRY(off_origin_read(chunk->origin, offset, size_bytes, compares, bounce_of(chunk), &data, err));
+        if (compares)
+            OFF_TRY(off_origin_compare(chunk->origin, offset, size_bytes, chunk->block + done, err));
+        else
+            memcpy(chunk->block + done, data, size_bytes);
+    }
+    return OFFRT_OK;
+}
+
 static offrt_status move_chunks(const off_chunk *chunks, int count, offrt_error *err) {
+    if (chunks->origin)
+        return move_at_origin(chunks, err);
     return count == 1 ? move_chunk(chunks, err) : move_run(chunks, count, err);
 }
 
 static offrt_status cpu_grow(off_device *device, off_tier tier, int64_t size_bytes, off_region *out, offrt_error *err) {
     OFF_TRY(off_check_growth(device, tier, size_bytes, err));
     OFF_TRY(off_disk_grow(cpu_of(device)->disk, size_bytes, out, err));
+    out->device_address = out->address;
+    return OFFRT_OK;
+}
+
+static offrt_status cpu_open_origin(off_device *device, off_origin *origin, off_region *out, offrt_error *err) {
+    OFF_TRY(off_disk_start(cpu_of(device)->disk, err));
+    OFF_TRY(off_origin_open(origin, off_disk_spill(cpu_of(device)->disk), out, err));
     out->device_address = out->address;
     return OFFRT_OK;
 }
@@ -138,6 +162,7 @@ static void cpu_drop_pages(off_device *device) {
 
 static void cpu_unmap_pages(off_device *device) {
     off_spill_unmap_pages(off_disk_spill(cpu_of(device)->disk));
+    off_origins_page_out(off_disk_spill(cpu_of(device)->disk));
 }
 
 static off_stalls cpu_stalls(off_device *device) {
@@ -191,6 +216,7 @@ static void cpu_close(off_device *device) {
 
 static const off_device_ops cpu_ops = {
     .grow = cpu_grow,
+    .open_origin = cpu_open_origin,
     .use_stream = cpu_use_stream,
     .start = cpu_start,
     .finish = cpu_finish,

@@ -57,12 +57,19 @@ static offrt_status grow_disk(gpu_device *gpu, int64_t size_bytes, off_region *o
     return off_disk_grow(gpu->disk, size_bytes, out, err);
 }
 
-static offrt_status grow_host(gpu_device *gpu, int64_t size_bytes, off_region *out, offrt_error *err) {
-    OFF_TRY(off_arena_grow(&gpu->arena, size_bytes, out, err));
-    if (out->device_address)
-        return OFFRT_OK;
+static offrt_status start_staging(gpu_device *gpu, offrt_error *err) {
     OFF_TRY(off_staging_prepare(&gpu->staging, &gpu->arena, err));
     return off_disk_start(gpu->disk, err);
+}
+
+static offrt_status gpu_open_origin(off_device *device, off_origin *origin, off_region *out, offrt_error *err) {
+    OFF_TRY(off_origin_open(origin, off_disk_spill(gpu_of(device)->disk), out, err));
+    RETURN_IN_CONTEXT(gpu_of(device), err, start_staging(gpu_of(device), err));
+}
+
+static offrt_status grow_host(gpu_device *gpu, int64_t size_bytes, off_region *out, offrt_error *err) {
+    OFF_TRY(off_arena_grow(&gpu->arena, size_bytes, out, err));
+    return out->device_address ? OFFRT_OK : start_staging(gpu, err);
 }
 
 static offrt_status gpu_grow(off_device *device, off_tier tier, int64_t size_bytes, off_region *out, offrt_error *err) {
@@ -375,6 +382,7 @@ static void gpu_close(off_device *device) {
 static const off_device_ops gpu_ops = {
     .grow = gpu_grow,
     .grow_pinned = gpu_grow_pinned,
+    .open_origin = gpu_open_origin,
     .use_stream = gpu_use_stream,
     .start = gpu_start,
     .finish = gpu_finish,

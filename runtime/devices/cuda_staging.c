@@ -57,12 +57,36 @@ static offrt_status move_in_file(const off_chunk *chunks, int count, char *buffe
     return off_spill_move(chunks->spill, chunks->direction, buffer, chunks->file_offset, size_bytes, err);
 }
 
+static offrt_status copy_in_context(const off_chunk *chunks, int count, char *buffer, offrt_error *err) {
+    const off_cuda *cuda = ((const off_staged_copy *)chunks->context)->staging->cuda;
+    OFF_TRY(off_cuda_enter(cuda, err));
+    return off_cuda_leave(cuda, copy_and_wait(chunks, count, buffer, err));
+}
+
+/* In halves, since the pages of the file that hold a whole chunk would not fit. */
+static offrt_status move_at_origin(const off_chunk *chunk, char *buffer, offrt_error *err) {
+    bool compares = chunk->direction == OFF_OUT;
+    for (int64_t done = 0; done < chunk->size_bytes; done += OFF_DISK_CHUNK_BYTES / 2) {
+        off_chunk half = *chunk;
+        half.block += done;
+        half.file_offset += done;
+        half.size_bytes = off_min(OFF_DISK_CHUNK_BYTES / 2, chunk->size_bytes - done);
+        char *data;
+        OFF_TRY(off_origin_read(half.origin, half.file_offset, half.size_bytes, compares, buffer, &data, err));
+        OFF_TRY(copy_in_context(&half, 1, data, err));
+        if (compares)
+            OFF_TRY(off_origin_compare(half.origin, half.file_offset, half.size_bytes, data, err));
+    }
+    return OFFRT_OK;
+}
+
 offrt_status off_staging_move(const off_chunk *chunks, int count, offrt_error *err) {
     const off_staging *staging = ((const off_staged_copy *)chunks->context)->staging;
     char *buffer = staging->buffers.address + chunks->worker * OFF_DISK_CHUNK_BYTES;
+    if (chunks->origin)
+        return move_at_origin(chunks, buffer, err);
     if (chunks->direction == OFF_IN)
         OFF_TRY(move_in_file(chunks, count, buffer, err));
-    OFF_TRY(off_cuda_enter(staging->cuda, err));
-    OFF_TRY(off_cuda_leave(staging->cuda, copy_and_wait(chunks, count, buffer, err)));
+    OFF_TRY(copy_in_context(chunks, count, buffer, err));
     return chunks->direction == OFF_OUT ? move_in_file(chunks, count, buffer, err) : OFFRT_OK;
 }

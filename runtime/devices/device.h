@@ -8,12 +8,15 @@
 
 #include <stddef.h>
 
+typedef struct off_origin off_origin;
+
 /* A piece of a tier, or a home within one. Aligned to OFF_HOME_ALIGN, and valid until the device is closed. */
 typedef struct off_region {
     off_tier tier;
     char *address;        /* for the host: pinned memory, or a shared mapping of the spill file */
     char *device_address; /* for the device's kernels; NULL if they cannot reach it (under a GPU: disk, pageable) */
     int64_t file_offset;  /* on the disk */
+    off_origin *origin;   /* NULL, or the script's file that takes the spill file's place */
 } off_region;
 
 typedef struct off_copy {
@@ -55,6 +58,9 @@ typedef struct off_device_ops {
     /* The same for the host tier, but where pinning is refused it adds nothing, and the region's address is NULL.
      * NULL on the CPU. */
     offrt_status (*grow_pinned)(off_device *device, int64_t size_bytes, off_region *out, offrt_error *err);
+
+    /* Makes a home of it. A copy out to that only compares, and fails with OFFRT_MISMATCH if the two differ. */
+    offrt_status (*open_origin)(off_device *device, off_origin *origin, off_region *out, offrt_error *err);
 
     /* Names the stream on which the client now computes, allocates and frees. Until the first call, the default one.
      * "Compute" below means the work on every stream named so far, each of which must outlive the device. */

@@ -43,7 +43,7 @@ int64_t off_disk_pad(char *buffer, int64_t size_bytes) {
 }
 
 static bool is_in_spill(const off_disk_job *job) {
-    return job->copy.home.tier == OFF_TIER_DISK;
+    return job->copy.home.tier == OFF_TIER_DISK && !job->copy.home.origin;
 }
 
 /* Takes the next chunk of the lane's first job, or all that is left of one that has failed. */
@@ -57,7 +57,8 @@ static off_chunk claim(const worker *self, lane *queue) {
         .direction = job->copy.direction,
         .block = (char *)job->copy.block + job->claimed_bytes,
         .file_offset = job->copy.home.file_offset + job->claimed_bytes,
-        .pageable = is_in_spill(job) ? NULL : job->copy.home.address + job->claimed_bytes,
+        .pageable = job->copy.home.tier == OFF_TIER_DISK ? NULL : job->copy.home.address + job->claimed_bytes,
+        .origin = job->copy.home.origin,
         .size_bytes = job->error.status == OFFRT_OK ? off_min(left_bytes, OFF_DISK_CHUNK_BYTES) : left_bytes,
     };
     if (job->claimed_bytes == 0 && job->copy.span_ns)

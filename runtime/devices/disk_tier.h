@@ -4,7 +4,7 @@
 #define OFF_DISK_TIER_H
 
 #include "base/numbers.h"
-#include "runtime/devices/spill_file.h"
+#include "runtime/devices/origin.h"
 
 #define OFF_DISK_DEPTH 4 /* requests in flight each way */
 #define OFF_DISK_WORKERS (OFF_DIRECTIONS * OFF_DISK_DEPTH)
@@ -33,6 +33,7 @@ typedef struct off_chunk {
     char *block;
     int64_t file_offset; /* a multiple of OFF_HOME_ALIGN */
     char *pageable;      /* NULL, or the memory that takes the file's place */
+    off_origin *origin;  /* NULL, or what file_offset counts in */
     int64_t size_bytes;
 } off_chunk;
 

@@ -39,7 +39,8 @@ off_region grow(off_tier tier, int64_t size_bytes) {
 
 off_region home_at(off_region region, int64_t offset) {
     return (off_region){region.tier, region.address + offset,
-                        region.device_address ? region.device_address + offset : NULL, region.file_offset + offset};
+                        region.device_address ? region.device_address + offset : NULL, region.file_offset + offset,
+                        NULL};
 }
 
 char *allocate(int64_t size_bytes) {

@@ -340,6 +340,12 @@ def install_kernel(key: int, passing_key: int, sample_keys: int, key_sets: tuple
     """For good. The sets are those of off_keys. The first call that it gets must be of the sample operator."""
 
 def kernel_is_ready() -> bool: ...
+def watch_uploads(wanted: bool, /) -> None:
+    """Notes which of a GPU's blocks are filled from mapped files, for runtime/devices/origin.h; or forgets that."""
+
+def note_upload(block: int, size: int, path: bytes, offset: int, /) -> None:
+    """Adds to those notes, while they are taken."""
+
 def set_lender(lender: object, key: int, keys: int, samples: tuple[int, ...], /) -> bool:
     """For far storages, which runtime/binding/far.h describes. Its kernel will be at that dispatch key, given also as a
     set. The samples are the keys of a plain, a marked and a sealed storage. False if they are not as expected."""
@@ -381,7 +387,7 @@ def transplant(key: int, donor_key: int, skew: int = 0, /) -> None:
     """Frees a storage's memory, and gives it the donor's, from `skew` bytes in."""
 
 def absorb(key: int, donor_key: int, /) -> None:
-    """Copies a storage out of a private file mapping into the donor's memory, equally aligned, and transplants."""
+    """Copies a storage out of a file mapping into the donor's memory, equally aligned, and transplants."""
 
 def page_out(address: int, size: int, /) -> None:
     """Asks the kernel to take these pages out of memory, which changes no value."""

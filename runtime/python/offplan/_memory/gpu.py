@@ -136,6 +136,8 @@ class Gpu(Device):
 
     def after_step(self, engine: _native.Engine) -> None:
         self.steps += 1
+        if self.steps == 1:
+            _native.watch_uploads(False)
         if self.steps <= self.STEPS_TO_SETTLE:
             self.measure_context(engine)
         if self.budget is not None and self.outside + reserve.usage(self.gpu).held > self.budget.limit:

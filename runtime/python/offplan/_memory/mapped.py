@@ -1,12 +1,13 @@
 """Weights that a loader has mapped from a file instead of reading them, as safetensors and `torch.load(mmap=True)` do.
 
 Their pages count as resident once touched, and for good once written. A private mapping is the script's own copy, so
-its data can move to the heap like any other; a shared one must stay.
+its data can move like any other, and so can that of one which is read-only. One that writes to its file must stay.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 
@@ -28,9 +29,14 @@ def _file_mappings(access: bytes = b" rw-p ") -> Iterator[tuple[range, bytes]]:
         yield range(*(int(bound, 16) for bound in line.split()[0].split(b"-"))), line[line.index(b"/") : -1]
 
 
-def is_private_file(address: int, size: int) -> bool:
+def _read_only_mappings() -> Iterator[tuple[range, bytes]]:
+    """Not of shared memory, which is there for another process to write to."""
+    return ((mapping, path) for mapping, path in _file_mappings(b" r--") if not path.startswith((b"/dev/", b"/memfd:")))
+
+
+def is_own_file(address: int, size: int) -> bool:
     """The caller goes on to copy such a weight."""
-    for mapping, path in _file_mappings():
+    for mapping, path in itertools.chain(_file_mappings(), _read_only_mappings()):
         if address in mapping and address + size - 1 in mapping:
             _absorbed_files.add(path)
             return True

@@ -69,7 +69,7 @@ class Registry(_native.Ledger[Buffer]):
         address, _, size = _native.peek(key)
         if not is_alone or exports.may_change_unseen(storage):
             return
-        verdict = self.absorbed[storage] = mapped.is_private_file(address, size)
+        verdict = self.absorbed[storage] = mapped.is_own_file(address, size)
         if verdict:
             block = self.device.allocate(address % _native.CPU_ALIGNMENT + size)
             _native.absorb(key, _torch.key_of(block))
