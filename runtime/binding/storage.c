@@ -97,12 +97,11 @@ static PyObject *absorb(PyObject *module, PyObject *arguments) {
     off_storage *target = (off_storage *)(uintptr_t)key, *donor = (off_storage *)(uintptr_t)donor_key;
     int64_t begin = (int64_t)(uintptr_t)target->pointer.data, end = begin + target->size_bytes;
     int skew_bytes = (int)(begin % OFF_CPU_ALIGNMENT);
-    /* The engine moves aligned blocks, and will compare all of this one with the file. */
-    memcpy(donor->pointer.data, (void *)(begin - skew_bytes), (size_t)skew_bytes);
-    off_note_copy(donor->pointer.data, (void *)(begin - skew_bytes), skew_bytes + target->size_bytes, true);
+    bool filled = off_origin_fill(donor->pointer.data, (char *)(begin - skew_bytes), skew_bytes + target->size_bytes);
     for (int64_t from = begin, to; from < end; from = to) {
         to = off_min(off_round_up(from + 1, 2 * OFF_MIB), end);
-        memcpy((char *)donor->pointer.data + skew_bytes + (from - begin), (void *)from, (size_t)(to - from));
+        if (!filled)
+            memcpy((char *)donor->pointer.data + skew_bytes + (from - begin), (void *)from, (size_t)(to - from));
         int64_t first_page = off_round_up(from, getpagesize()), end_page = to - to % getpagesize();
         if (first_page < end_page)
             madvise((void *)first_page, (size_t)(end_page - first_page), MADV_DONTNEED);

@@ -14,6 +14,7 @@ add_library(
   device.c
   disk_tier.c
   host_memory.c
+  leases.c
   nvml.c
   origin.c
   origin_notes.c

@@ -1,3 +1,4 @@
+#include "runtime/devices/leases.h"
 #include "runtime/devices/origin_state.h"
 
 #include <errno.h>
@@ -16,7 +17,6 @@
 struct off_origin {
     off_source_file *file;
     int64_t file_offset, size_bytes;
-    uint64_t *sums; /* by grain */
 
     char *mapping, *address; /* NULL until it is open */
     int64_t mapping_bytes;
@@ -27,8 +27,11 @@ struct off_origin {
     pthread_rwlock_t moving; /* Reads share it. */
     int64_t spill_offset;    /* of the mapping's start, or NOT_MOVED */
     atomic_bool is_spent;
+    uint64_t sums[]; /* by grain */
 };
 
+/* The list changes under both. The first is for the leases too, and is held for as long as a file is being left. */
+static pthread_mutex_t leasing = PTHREAD_MUTEX_INITIALIZER;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, off_origin) open_origins;
 static atomic_int open_count;
@@ -41,15 +44,50 @@ static void give_lock(void) {
     pthread_mutex_unlock(&lock);
 }
 
+/* The leases are the parent's. */
+static void give_lock_in_child(void) {
+    for (const off_origin *origin = LIST_FIRST(&open_origins); origin; origin = LIST_NEXT(origin, link))
+        origin->file->is_leased = origin->file->is_wanted = false;
+    pthread_mutex_init(&leasing, NULL);
+    give_lock();
+}
+
 __attribute__((constructor)) static void mind_forks(void) {
-    pthread_atfork(take_lock, give_lock, give_lock);
+    pthread_atfork(take_lock, give_lock, give_lock_in_child);
+}
+
+static void end_lease(off_source_file *file) {
+    if (file->is_leased)
+        off_lease_give_up(file->fd);
+    file->is_leased = file->is_wanted = false;
+}
+
+/* One that cannot move gives an error at its next read, if the writer has changed it by then. */
+static void leave_wanted_files(void) {
+    off_origin *origin;
+    pthread_mutex_lock(&leasing);
+    LIST_FOREACH(origin, &open_origins, link) {
+        origin->file->is_wanted |= origin->file->is_leased && off_lease_is_wanted(origin->file->fd);
+    }
+    LIST_FOREACH(origin, &open_origins, link) {
+        if (origin->file->is_wanted && !origin->is_spent)
+            off_origin_move_to_spill(origin->address, NULL);
+    }
+    LIST_FOREACH(origin, &open_origins, link) {
+        if (origin->file->is_wanted)
+            end_lease(origin->file);
+    }
+    pthread_mutex_unlock(&leasing);
 }
 
 off_origin *off_origin_new(off_source_file *file, int64_t file_offset, int64_t size_bytes) {
-    off_origin *origin = calloc(1, sizeof *origin);
+    off_origin *origin =
+        calloc(1, sizeof *origin + (size_t)(size_bytes / OFF_ORIGIN_GRAIN_BYTES + 1) * sizeof *origin->sums);
     if (origin) {
-        *origin =
-            (off_origin){.file = file, .file_offset = file_offset, .size_bytes = size_bytes, .spill_offset = NOT_MOVED};
+        origin->file = file;
+        origin->file_offset = file_offset;
+        origin->size_bytes = size_bytes;
+        origin->spill_offset = NOT_MOVED;
         pthread_rwlock_init(&origin->moving, NULL);
     }
     return origin;
@@ -59,29 +97,38 @@ void off_origin_free(off_origin *origin) {
     if (!origin)
         return;
     if (origin->mapping) {
+        pthread_mutex_lock(&leasing);
         take_lock();
         LIST_REMOVE(origin, link);
         open_count--;
         give_lock();
+        if (--origin->file->open_origins == 0)
+            end_lease(origin->file);
+        pthread_mutex_unlock(&leasing);
         if (origin->spill_offset != NOT_MOVED)
             off_spill_close_window(origin->mapping, false);
         munmap(origin->mapping, (size_t)origin->mapping_bytes);
     }
     off_source_file_release(origin->file);
     pthread_rwlock_destroy(&origin->moving);
-    free(origin->sums);
     free(origin);
 }
 
 static offrt_status map(off_origin *origin, off_spill *spill, offrt_error *err) {
     int64_t skew_bytes = origin->file_offset % getpagesize();
-    if (!origin->sums && !(origin->sums = calloc((size_t)(origin->size_bytes / OFF_ORIGIN_GRAIN_BYTES + 1), 8)))
-        return off_no_memory(err);
     origin->mapping_bytes = off_round_up(skew_bytes + origin->size_bytes, getpagesize());
     char *mapping = mmap(NULL, (size_t)origin->mapping_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
                          origin->file->fd, origin->file_offset - skew_bytes);
     if (mapping == MAP_FAILED)
         return off_fail(err, OFFRT_IO, "cannot map %.500s: %s", origin->file->path, strerror(errno));
+    off_source_file *file = origin->file;
+    off_lease lease = file->is_leased ? OFF_LEASED : off_lease_take(file->fd, leave_wanted_files);
+    if (lease == OFF_BEING_WRITTEN) {
+        munmap(mapping, (size_t)origin->mapping_bytes);
+        return off_fail(err, OFFRT_IO, "%.500s is open for writing", file->path);
+    }
+    file->is_leased = lease == OFF_LEASED;
+    file->open_origins++;
     origin->mapping = mapping;
     origin->address = mapping + skew_bytes;
     origin->spill = spill;
@@ -94,10 +141,11 @@ static offrt_status map(off_origin *origin, off_spill *spill, offrt_error *err) 
 }
 
 offrt_status off_origin_open(off_origin *origin, off_spill *spill, off_region *out, offrt_error *err) {
-    if (!origin->mapping)
-        OFF_TRY(map(origin, spill, err));
+    pthread_mutex_lock(&leasing);
+    offrt_status status = origin->mapping ? OFFRT_OK : map(origin, spill, err);
+    pthread_mutex_unlock(&leasing);
     *out = (off_region){.tier = OFF_TIER_DISK, .address = origin->address, .origin = origin};
-    return OFFRT_OK;
+    return status;
 }
 
 bool off_origin_is_spent(const off_origin *origin) {
@@ -237,13 +285,13 @@ bool off_origin_holds(const void *address) {
     return origin_at(address);
 }
 
-static offrt_status copy_locked(off_origin *origin, int64_t offset, int64_t size_bytes, char *target,
+static offrt_status copy_locked(off_origin *origin, int64_t offset, int64_t size_bytes, bool learns, char *target,
                                 offrt_error *err) {
     char *buffer = aligned_alloc(OFF_HOME_ALIGN, COPY_BYTES + OFF_ORIGIN_MARGIN_BYTES), *data;
     offrt_status status = buffer ? OFFRT_OK : off_no_memory(err);
     for (int64_t done = 0; status == OFFRT_OK && done < size_bytes; done += COPY_BYTES) {
         int64_t piece_bytes = off_min(COPY_BYTES, size_bytes - done);
-        if ((status = read_locked(origin, offset + done, piece_bytes, false, buffer, &data, err)) == OFFRT_OK)
+        if ((status = read_locked(origin, offset + done, piece_bytes, learns, buffer, &data, err)) == OFFRT_OK)
             memcpy(target + done, data, (size_t)piece_bytes);
         off_spill_unmap_range(target + done, piece_bytes);
     }
@@ -256,15 +304,29 @@ offrt_status off_origin_copy(const char *address, int64_t size_bytes, char *targ
     if (!origin)
         return OFFRT_OK;
     pthread_rwlock_rdlock(&origin->moving);
-    offrt_status status = copy_locked(origin, address - origin->address, size_bytes, target, err);
+    offrt_status status = copy_locked(origin, address - origin->address, size_bytes, false, target, err);
     pthread_rwlock_unlock(&origin->moving);
     return status;
+}
+
+bool off_origin_fill(char *block, char *source, int64_t size_bytes) {
+    off_note_copy(block, source, size_bytes, true);
+    off_origin *origin = off_origin_claim(block, size_bytes);
+    if (!origin)
+        return false;
+    origin->address = source; /* for the pages that the script has written to */
+    bool filled = copy_locked(origin, 0, size_bytes, true, block, NULL) == OFFRT_OK;
+    if (filled && !origin->is_spent)
+        off_note_read(block, size_bytes, origin->file->path, origin->file_offset);
+    off_origin_free(origin);
+    return filled;
 }
 
 static offrt_status move_locked(off_origin *origin, offrt_error *err) {
     off_region region;
     OFF_TRY(off_spill_grow(origin->spill, origin->mapping_bytes, &region, err));
-    OFF_TRY(copy_locked(origin, 0, origin->size_bytes, region.address + (origin->address - origin->mapping), err));
+    OFF_TRY(
+        copy_locked(origin, 0, origin->size_bytes, false, region.address + (origin->address - origin->mapping), err));
     if (!off_spill_open_window(region.address, origin->mapping_bytes, origin->mapping))
         return off_fail(err, OFFRT_NO_MEMORY, "cannot map the spill file: %s; raise vm.max_map_count", strerror(errno));
     origin->spill_offset = region.file_offset;

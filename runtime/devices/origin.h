@@ -4,6 +4,8 @@
  * instead of writing, and takes checksums. Every later read is checked against those, so a file that has changed gives
  * an error. The descriptor stays open, so one that has been replaced or deleted gives the old data.
  *
+ * Where the system gives a lease on the file, a writer first waits until the weights have moved to the spill file.
+ *
  * The home's address is a private mapping of the range. Nothing is ever written to the file. Every function is
  * thread-safe. */
 #ifndef OFF_ORIGIN_H
@@ -28,10 +30,14 @@ void off_forget_copy_notes(void);
 
 /* origin.c */
 
+/* Copies a part of a file's mapping into a block, past the page cache, and notes that. False if it cannot. */
+bool off_origin_fill(char *block, char *source, int64_t size_bytes);
+
 /* Accepts NULL. Nothing may point at its address any more. */
 void off_origin_free(off_origin *origin);
 
-/* Maps it, unless that has been done. The region's file_offset counts from the origin's start. */
+/* Maps it, unless that has been done or the file is open for writing. The region's file_offset counts from the origin's
+ * start. */
 offrt_status off_origin_open(off_origin *origin, off_spill *spill, off_region *out, offrt_error *err);
 
 /* Reads into an aligned buffer, and gives the place of the data there. With `learns` it takes the checksums anew. */

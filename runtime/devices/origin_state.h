@@ -12,6 +12,8 @@ typedef struct off_source_file {
     dev_t device;
     ino_t inode;
     int users;
+    int open_origins;          /* this and the next two are origin.c's */
+    bool is_leased, is_wanted; /* by a writer */
     LIST_ENTRY(off_source_file) link;
     char path[];
 } off_source_file;

@@ -1,11 +1,14 @@
 """Frozen weights whose homes are the files that they were loaded from."""
 
+import contextlib
 import ctypes
+import fcntl
 import importlib.util
 import io
 import os
 import shutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -124,9 +127,35 @@ def overwrite(see, model, path):
     os.utime(path, ns=(0, 0))
 
 
-@pytest.mark.parametrize("change", [overwrite, lambda see, model, path: os.truncate(path, MIB)], ids=["edit", "cut"])
-def test_a_file_that_changes_gives_an_error_that_names_it(stages, change):
-    outcome = stages.run(training(stages.folder, between=change), fails=True)
+def cut(see, model, path):
+    os.truncate(path, MIB)
+
+
+def save_over(see, model, path):
+    torch.save([layer.weight for layer in model.base], path)
+    see(torch.load(path))
+
+
+@pytest.mark.parametrize("change", [overwrite, cut, save_over])
+def test_a_writer_waits_until_the_weights_have_left_the_file(stages, change):
+    def undisturbed(see, model, path):
+        change(see, model, shutil.copy(path, path.with_suffix(".other")))
+
+    planned = stages.run(training(stages.folder, between=change))
+    assert planned.seen == stages.execute(training(stages.folder, between=undisturbed)).seen
+    assert planned.stats["file_bytes"] == 0
+
+
+@pytest.mark.parametrize("change", [overwrite, cut])
+def test_with_no_lease_a_file_that_changes_gives_an_error_that_names_it(stages, change):
+    def unannounced(see, model, path):
+        for link in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if link.samefile(path):
+                    fcntl.fcntl(int(link.name), fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        change(see, model, path)
+
+    outcome = stages.run(training(stages.folder, between=unannounced), fails=True)
     assert "weights has changed since weights were loaded from it" in outcome.error
     assert len(outcome.seen) == FIRST_STRAY_STEP + 1
 
