@@ -115,6 +115,45 @@ static void frozen_weights_are_fetched_but_never_stored(void **state) {
     off_profile_free(&profile);
 }
 
+static void weights_from_files_need_neither_host_memory_nor_disk_space(void **state) {
+    (void)state;
+    transformer shape = tiny_gpu;
+    shape.frozen = true;
+    off_profile profile = transformer_profile(shape);
+    profile.disk_free_bytes = 0;
+    off_planner_options options = {.limit = "min", .host_limit = "0"};
+    off_plan stuck = must_plan(&profile, options);
+    for (off_buffer *buffer = profile.step.buffers; buffer < profile.step.buffers + profile.step.buffer_count; buffer++)
+        buffer->in_file = off_is_frozen(buffer);
+    off_plan plan = must_plan(&profile, options), roomy = must_plan(&profile, LIMIT("min"));
+    assert_true(off_plan_file_bytes(&plan) > 0 && plan.limit_bytes < stuck.limit_bytes);
+    assert_int_equal(plan.tier_bytes[OFF_TIER_HOST] + plan.tier_bytes[OFF_TIER_DISK], 0);
+    assert_int_equal(off_plan_file_bytes(&roomy), 0);
+    off_plan_free(&stuck);
+    off_plan_free(&plan);
+    off_plan_free(&roomy);
+    off_profile_free(&profile);
+}
+
+static void gradients_take_the_homes_that_activations_have_left(void **state) {
+    (void)state;
+    off_profile profile = transformer_profile(tiny_gpu);
+    off_plan plan = must_plan(&profile, LIMIT("min"));
+    int64_t bytes[OFF_BUFFER_KINDS] = {0};
+    for (int32_t b = 0; b < plan.step.buffer_count; b++)
+        bytes[plan.step.buffers[b].kind] += plan.tiers[b] == OFF_TIER_HOST ? plan.step.buffers[b].size_bytes : 0;
+    int64_t passing_bytes = plan.tier_bytes[OFF_TIER_HOST] - bytes[OFFRT_PARAMETER] - bytes[OFFRT_STATE];
+    int64_t lesser_bytes = off_min(bytes[OFFRT_ACTIVATION], bytes[OFFRT_GRADIENT]);
+    assert_true(lesser_bytes > 0);
+    assert_true(passing_bytes <= bytes[OFFRT_ACTIVATION] + bytes[OFFRT_GRADIENT] - lesser_bytes / 2);
+    plan.shares_homes = false; /* As a plan from before, it would need more. */
+    offrt_error err;
+    assert_int_equal(off_plan_check(&plan, &err), OFFRT_INVALID);
+    assert_contains(err.message, "but the homes take");
+    off_plan_free(&plan);
+    off_profile_free(&profile);
+}
+
 static void what_the_host_cannot_hold_goes_to_the_disk(void **state) {
     (void)state;
     off_profile profile = transformer_profile(tiny_gpu);
@@ -288,6 +327,8 @@ int main(void) {
         cmocka_unit_test(half_the_memory_costs_a_small_gpt_no_stall),
         cmocka_unit_test(stores_that_can_wait_give_way_on_a_link_that_is_slow_in_duplex),
         cmocka_unit_test(frozen_weights_are_fetched_but_never_stored),
+        cmocka_unit_test(weights_from_files_need_neither_host_memory_nor_disk_space),
+        cmocka_unit_test(gradients_take_the_homes_that_activations_have_left),
         cmocka_unit_test(what_the_host_cannot_hold_goes_to_the_disk),
         cmocka_unit_test(spaces_around_any_limit_are_ignored),
         cmocka_unit_test(bad_limits_are_wrong_calls),

@@ -114,6 +114,8 @@ static void a_fetch_must_not_overshoot_before_the_release_that_follows(void **st
 static void tiers_must_suit_the_device(void **state) {
     (void)state;
     assert_fault("the host tier, which the CPU device lacks", "cuda", "cpu");
+    assert_fault("only for a parameter that the step never writes", "\"tier\": \"disk\"",
+                 "\"tier\": \"disk\", \"in_file\": true");
     assert_fault("has transfers but no tier", ", \"tier\": \"disk\"", "");
 }
 
