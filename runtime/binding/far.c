@@ -4,12 +4,14 @@
 #include "runtime/binding/gate.h"
 #include "runtime/binding/objects.h"
 #include "runtime/devices/origin.h"
+#include "runtime/heap/redirect.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
 
 /* A signal handler may raise within any of the lender's methods, each of which can be called again. */
 #define ATTEMPTS 4
+#define DESCRIBE_TENSOR "_ZN5torch8profiler4impl21RawTensorMetadataBaseC2ERKN2at6TensorE"
 #define SET_ARGUMENTS 5 /* of `set_`: the tensor, the storage, and a layout */
 
 _Thread_local bool off_is_moving;
@@ -186,27 +188,38 @@ static off_storage *storage_being_set(off_call call) {
 }
 
 static void seal_again(off_storage **storage) {
+    if (!*storage)
+        return;
     off_seal(*storage);
     end_turn();
 }
 
-static void call_unsealed(off_call call, off_storage *given) {
+/* For a caller that only looks at the pointer. Gives NULL if there was no need. */
+static off_storage *unseal_for_now(off_storage *storage) {
+    unsigned changes = turn_changes;
+    if (!storage || !(off_is_far(storage) || is_in_doubt(changes)))
+        return NULL;
     PyGILState_STATE gil = PyGILState_Ensure();
     take_turn();
     PyGILState_Release(gil);
-    __attribute__((cleanup(seal_again))) off_storage *storage = given;
     off_unseal(storage);
-    off_pass_on(call);
+    return storage;
+}
+
+static void (*describe_for_profiler)(void *description, off_tensor_start *const *tensor);
+
+/* PyTorch's profiler notes the addresses of weights, where an exception would end the process. */
+static void describe_unsealed(void *description, off_tensor_start *const *tensor) {
+    __attribute__((cleanup(seal_again))) off_storage *unsealed = unseal_for_now((*tensor)->storage);
+    describe_for_profiler(description, tensor);
 }
 
 static void before_device(void *functor, const off_operator *const *operator, uint64_t keys, off_values *stack) {
     (void)functor;
     off_call call = {operator, keys & ~kernel_keys, stack};
+    __attribute__((cleanup(seal_again))) off_storage *unsealed = unseal_for_now(storage_being_set(call));
     unsigned changes = turn_changes;
-    off_storage *being_set = storage_being_set(call);
-    if (being_set && (off_is_far(being_set) || is_in_doubt(changes)))
-        call_unsealed(call, being_set);
-    else if (find_far(stack, NULL) || is_in_doubt(changes))
+    if (find_far(stack, NULL) || is_in_doubt(changes))
         call_with_loans(call);
     else
         off_pass_on(call);
@@ -214,9 +227,11 @@ static void before_device(void *functor, const off_operator *const *operator, ui
 
 /* The kernel costs every operator call some time, so it waits until it is needed. The gate is closed then. */
 void off_begin_lending(void) {
-    if (!in_use)
-        off_replace_fallback(kernel_key, before_device);
+    if (in_use)
+        return;
     in_use = true;
+    off_replace_fallback(kernel_key, before_device);
+    off_redirect("libtorch_cpu.so", DESCRIBE_TENSOR, (void (*)(void))describe_unsealed);
 }
 
 bool off_explain_seal(const off_storage *storage) {
@@ -257,6 +272,10 @@ static PyObject *set_lender(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "OHK(KKK)", &object, &kernel_key, &keys, &plain, &marked, &sealed) ||
         !off_torch_function("libc10.so", "_ZN3c106detail14torchCheckFailEPKcS2_jS2_", (void *)&fail))
         return NULL;
+    if (!off_torch_function("libtorch_cpu.so", DESCRIBE_TENSOR, (void *)&describe_for_profiler)) {
+        PyErr_Clear();
+        return Py_NewRef(Py_False);
+    }
     uint64_t plain_flags = ((off_storage *)(uintptr_t)plain)->flags;
     write_check_flag = ((off_storage *)(uintptr_t)marked)->flags & ~plain_flags;
     seal_flags = ((off_storage *)(uintptr_t)sealed)->flags & ~plain_flags;

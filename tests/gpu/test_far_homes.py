@@ -79,7 +79,9 @@ def test_a_plan_with_no_pinned_homes_is_exact_and_lends_nothing_in_its_steps(sta
 
 def reads(see, model):
     weight = model.blocks[0].up.weight
-    see(weight.norm(), weight.t()[3:9].sum(0), weight[5, 7].item(), repr(weight), weight.tolist()[2])
+    see(weight.t()[3:9].sum(0), weight[5, 7].item(), repr(weight), weight[2].tolist())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True):
+        see([parameter.norm() for parameter in model.blocks[0].parameters()])
     see(
         weight.new_empty(0).set_(weight.detach()),
         torch.cat([block.down.weight for block in model.blocks]),
