@@ -29,7 +29,8 @@ SEALED = (
 # These only compare addresses, for all of a model's weights in a row.
 _COMPARING = """
     accelerate diffusers huggingface_hub lightning lightning_fabric peft pytorch_lightning safetensors transformers trl
-    torch._tensor torch.distributed.checkpoint torch.serialization torch.storage
+    torch._tensor torch.distributed.checkpoint torch.distributed.fsdp torch.nn.modules.rnn
+    torch.serialization torch.storage
 """
 COMPARING_USERS = tuple(f"{name}." for name in _COMPARING.split())
 
