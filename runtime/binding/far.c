@@ -65,6 +65,14 @@ static void end_turn(void) {
         off_gate_leave();
 }
 
+/* A loader's workers call operators too. */
+static void end_others_turn(void) {
+    if (turn_depth)
+        return;
+    pthread_mutex_init(&turn, NULL);
+    turn_changes = 0;
+}
+
 /* Whether what this thread has seen of a storage since it read `changes` may be another's loan. */
 static bool is_in_doubt(unsigned changes) {
     atomic_thread_fence(memory_order_acquire);
@@ -210,14 +218,14 @@ static void (*describe_for_profiler)(void *description, off_tensor_start *const 
 
 /* PyTorch's profiler notes the addresses of weights, where an exception would end the process. */
 static void describe_unsealed(void *description, off_tensor_start *const *tensor) {
-    __attribute__((cleanup(seal_again))) off_storage *unsealed = unseal_for_now((*tensor)->storage);
+    __attribute__((cleanup(seal_again), unused)) off_storage *unsealed = unseal_for_now((*tensor)->storage);
     describe_for_profiler(description, tensor);
 }
 
 static void before_device(void *functor, const off_operator *const *operator, uint64_t keys, off_values *stack) {
     (void)functor;
     off_call call = {operator, keys & ~kernel_keys, stack};
-    __attribute__((cleanup(seal_again))) off_storage *unsealed = unseal_for_now(storage_being_set(call));
+    __attribute__((cleanup(seal_again), unused)) off_storage *unsealed = unseal_for_now(storage_being_set(call));
     unsigned changes = turn_changes;
     if (find_far(stack, NULL) || is_in_doubt(changes))
         call_with_loans(call);
@@ -230,6 +238,7 @@ void off_begin_lending(void) {
     if (in_use)
         return;
     in_use = true;
+    pthread_atfork(NULL, NULL, end_others_turn);
     off_replace_fallback(kernel_key, before_device);
     off_redirect("libtorch_cpu.so", DESCRIBE_TENSOR, (void (*)(void))describe_unsealed);
 }
@@ -238,31 +247,33 @@ bool off_explain_seal(const off_storage *storage) {
     return off_succeeded(PyObject_CallMethod(lender, "explain_seal", "K", (unsigned long long)(uintptr_t)storage));
 }
 
-static PyObject *ask_unsealed(PyCFunction method, PyObject *owner, PyObject *argument, off_storage *storage) {
-    off_unseal(storage);
-    PyObject *result = method(owner, argument);
-    off_seal(storage);
+/* Calls one of the lender's methods if the storage is far, and otherwise gives None. */
+static PyObject *tell_if_far(const char *method, PyObject *owner, const off_storage *storage) {
+    if (!storage || !(off_is_far(storage) || is_in_doubt(turn_changes)))
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    take_turn();
+    PyObject *result = off_is_far(storage) ? PyObject_CallMethod(lender, method, "O", owner) : Py_NewRef(Py_None);
+    end_turn();
     return result;
 }
 
-PyObject *off_ask_for_pointer(PyCFunction method, PyObject *owner, PyObject *argument, bool for_script) {
+PyObject *off_far_address(PyObject *owner) {
     if (!in_use)
-        return method(owner, argument);
+        return Py_NewRef(Py_None);
     bool is_tensor = PyObject_TypeCheck(owner, (PyTypeObject *)off_torch.Tensor);
-    off_storage *storage = is_tensor ? off_storage_under(owner) : off_storage_of(owner);
-    if (!storage)
-        return PyErr_Occurred() ? NULL : method(owner, argument);
-    bool is_access = for_script || (off_is_marked(storage) && !off_is_moving);
-    if (!is_access || !(off_is_far(storage) || is_in_doubt(turn_changes)))
-        return ask_unsealed(method, owner, argument, storage);
-    take_turn();
-    PyObject *result = !off_is_far(storage)
-                           ? Py_NewRef(Py_None)
-                           : PyObject_CallMethod(lender, for_script ? "give_address" : "before_unmarking", "O", owner);
-    if (result == Py_None)
-        off_put(&result, ask_unsealed(method, owner, argument, storage));
-    end_turn();
-    return result;
+    return tell_if_far("give_address", owner, is_tensor ? off_storage_under(owner) : off_storage_of(owner));
+}
+
+PyObject *off_ask_unsealed(PyCFunction data_ptr, PyObject *storage) {
+    off_storage *target = in_use ? off_storage_of(storage) : NULL;
+    if (!target)
+        return PyErr_Occurred() ? NULL : data_ptr(storage, NULL);
+    if (off_is_marked(target) && !off_is_moving && !off_succeeded(tell_if_far("before_unmarking", storage, target)))
+        return NULL;
+    off_unseal(target);
+    PyObject *address = data_ptr(storage, NULL);
+    off_seal(target);
+    return address;
 }
 
 static PyObject *set_lender(PyObject *module, PyObject *arguments) {
@@ -306,13 +317,7 @@ static PyObject *in_turn(PyObject *module, PyObject *function) {
 
 static PyObject *bring_near(PyObject *module, PyObject *storage) {
     (void)module;
-    const off_storage *target = in_use ? off_storage_of(storage) : NULL;
-    if (!target || !(off_is_far(target) || is_in_doubt(turn_changes)))
-        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    take_turn();
-    PyObject *result = PyObject_CallMethod(lender, "bring_near", "O", storage);
-    end_turn();
-    return result;
+    return tell_if_far("bring_near", storage, in_use ? off_storage_of(storage) : NULL);
 }
 
 static PyObject *trade_memory(PyObject *module, PyObject *arguments) {

@@ -24,8 +24,10 @@ bool off_can_lend(void);
 /* These come before and after a storage goes far. False with an exception raised. */
 void off_begin_lending(void);
 bool off_explain_seal(const off_storage *storage);
-/* Calls a method that asks for the pointer of a tensor or a storage, after the lender has had its say. */
-PyObject *off_ask_for_pointer(PyCFunction method, PyObject *owner, PyObject *argument, bool for_script);
+/* Comes before the script's `data_ptr` of a tensor or a storage. Gives the answer, or None once PyTorch can. */
+PyObject *off_far_address(PyObject *owner);
+/* Calls a storage's `data_ptr` for ourselves, which clears its mark. */
+PyObject *off_ask_unsealed(PyCFunction data_ptr, PyObject *storage);
 
 /* Set while this thread changes a storage's memory, when asking for its pointer is no access. */
 extern _Thread_local bool off_is_moving;

@@ -119,7 +119,8 @@ bool off_gate_enter(void) {
         return false;
     self->stuck = false;
     self->entered_at = UINTPTR_MAX; /* So every call of PyTorch's is one within. */
-    return self->inside = true;
+    self->inside = true;
+    return true;
 }
 
 void off_gate_leave(void) {

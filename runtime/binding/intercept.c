@@ -20,12 +20,17 @@ static PyObject *intercepted(const struct slot *slot, PyObject *self, PyObject *
         off_gate_pass();
         return slot->theirs(self, argument);
     }
-    bool for_script = !off_asks_for_itself;
-    off_asks_for_itself = false;
-    if (for_script && !off_succeeded(PyObject_CallFunctionObjArgs(slot->listener, self, NULL)))
-        return NULL;
+    if (off_asks_for_itself) {
+        off_asks_for_itself = false;
+        return off_ask_unsealed(slot->theirs, self);
+    }
     bool gives_address = slot->method->ml_flags == METH_NOARGS;
-    return gives_address ? off_ask_for_pointer(slot->theirs, self, argument, for_script) : slot->theirs(self, argument);
+    PyObject *answer = gives_address ? off_far_address(self) : Py_NewRef(Py_None);
+    if (answer != Py_None)
+        return answer;
+    Py_DECREF(answer);
+    return off_succeeded(PyObject_CallFunctionObjArgs(slot->listener, self, NULL)) ? slot->theirs(self, argument)
+                                                                                   : NULL;
 }
 
 #define EACH_SLOT(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11)

@@ -8,24 +8,24 @@ import signal
 import threading
 
 import mock_gpu
-import offplan
 import pytest
 import safetensors.torch
 import torch
 from harness import MIB, TRANSFERS_ONLY, Stages, assert_on_plan
 from models import Net, batch, train
 from offplan import _native, _torch
+from offplan._memory import lender
 from torch import nn
 
 pytestmark = [pytest.mark.cuda, pytest.mark.any_version]
 
 ON_DISK = (*TRANSFERS_ONLY, "--host-limit", "0")
-FIRST_STRAY_STEP = 4  # A recording has ended by then.
+FIRST_STRAY_STEP = 3  # A recording has ended by then.
 
 
-def net():
-    """Its weights, gradients and state outweigh all else, so that the smallest limit moves them."""
-    return Net(layers=4, width=512)
+def crowd(*_):
+    """Makes this the step's fullest moment, so that under the smallest limit all that is idle is away."""
+    torch.empty(128 * MIB, dtype=torch.uint8, device="cuda")
 
 
 def is_far(tensor):
@@ -38,6 +38,7 @@ def training(between=None, before=None):
     def script(see):
         def when(function):
             def call(step):
+                crowd()
                 if function is not None and step >= FIRST_STRAY_STEP:
                     tensors = [t for p in model.parameters() for t in (p, p.grad) if t is not None]
                     see.notes["far"] = sum(map(is_far, tensors))
@@ -45,8 +46,9 @@ def training(between=None, before=None):
 
             return call
 
-        model = net()
-        train(see, model, before=when(before), after=when(between), steps=6)
+        lender.PIECE_BYTES = 48 << 10  # So that a weight takes several.
+        model = Net()
+        train(see, model, before=when(before), after=when(between), steps=5)
 
     return script
 
@@ -54,7 +56,7 @@ def training(between=None, before=None):
 @pytest.fixture(scope="module")
 def stages(folder):
     stages = Stages(folder)
-    stages.record(training())
+    stages.record(training(), steps=1)
     stages.generate("min", *ON_DISK)
     return stages
 
@@ -68,7 +70,7 @@ def compare(stages, script):
 
 def test_a_plan_with_no_pinned_homes_is_exact_and_lends_nothing_in_its_steps(stages):
     def note_loans(see, _):
-        see.notes.setdefault("lent", []).append(offplan._memory.lender.lender.lent_bytes)
+        see.notes.setdefault("lent", []).append(lender.lender.lent_bytes)
 
     planned = compare(stages, training(note_loans))
     assert_on_plan(planned)
@@ -89,7 +91,7 @@ def reads(see, model):
     )
     with torch.inference_mode():
         see(nn.functional.linear(weight, weight), weight.to("cpu", torch.float16))
-    heads = weight.detach().view(1, 4, 1024, 128)[:, :, :64]
+    heads = weight.detach().view(1, 4, 64, 128)
     see(nn.functional.scaled_dot_product_attention(heads, heads, heads))
     torch.save(model.state_dict(), file := io.BytesIO())
     see(torch.load(io.BytesIO(file.getvalue())))
@@ -133,6 +135,8 @@ def test_an_access_that_the_plan_does_not_foresee_is_exact(stages, habit):
 def test_saving_a_checkpoint_leaves_the_weights_away(stages):
     def save(see, model):
         torch.save(model.state_dict(), io.BytesIO())
+        (thread := threading.Thread(target=safetensors.torch.save, args=[model.state_dict()])).start()
+        thread.join()
         see.notes["after"] = sum(map(is_far, model.parameters()))
 
     planned = compare(stages, training(save))
@@ -141,7 +145,7 @@ def test_saving_a_checkpoint_leaves_the_weights_away(stages):
 
 def test_a_thread_that_reads_beside_the_steps_sees_frozen_weights_whole(tmp_path):
     def script(see):
-        model, stop, sums = net(), threading.Event(), set()
+        model, stop, sums = Net(), threading.Event(), set()
         frozen = model.blocks[1].requires_grad_(False).up.weight
 
         def read():
@@ -149,23 +153,30 @@ def test_a_thread_that_reads_beside_the_steps_sees_frozen_weights_whole(tmp_path
                 sums.add(frozen.sum().item())
 
         (thread := threading.Thread(target=read, daemon=True)).start()
-        train(see, model, torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1), steps=5)
+        train(
+            see,
+            model,
+            torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1),
+            after=crowd,
+            steps=5,
+        )
         stop.set()
         thread.join()
         see(sorted(sums))
 
     stages = Stages(tmp_path)
-    stages.record(script)
+    stages.record(script, steps=1)
     stages.generate("min", *ON_DISK)
     assert compare(stages, script).stats["lent_bytes"] > 0
 
 
 def test_a_recipe_keeps_the_values_of_a_source_that_is_overwritten_at_its_home(tmp_path):
     def script(see):
-        model = net()
+        model = Net()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for step in range(6):
+        for step in range(5):
             loss = model(batch(step))
+            crowd()
             if step >= FIRST_STRAY_STEP:
                 weight = model.blocks[0].up.weight
                 see.notes["far"] = is_far(weight)
@@ -176,7 +187,7 @@ def test_a_recipe_keeps_the_values_of_a_source_that_is_overwritten_at_its_home(t
         see(model)
 
     stages = Stages(tmp_path)
-    stages.record(script)
+    stages.record(script, steps=1)
     stages.generate("min", "--policy", "recompute", "--set", "grain=all", "--host-limit", "0")
     assert compare(stages, script).stats["recomputed_bytes"] > 0
 
@@ -194,7 +205,7 @@ def test_a_loan_that_finds_no_memory_raises_and_loses_nothing(stages):
         weight = model.blocks[0].up.weight
         if is_far(weight):
             with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match="no room"):
-                patch.setattr(offplan._memory.lender.Loan, "pieces", lambda *_: (_ for _ in ()).throw(error))
+                patch.setattr(lender.Loan, "pieces", lambda *_: (_ for _ in ()).throw(error))
                 weight.data.zero_()
 
     error = torch.OutOfMemoryError("no room")
@@ -224,10 +235,10 @@ def test_an_interrupt_during_a_loan_reaches_the_script_after_the_write(stages):
 def test_weights_go_to_pageable_memory_where_pinning_is_refused(tmp_path):
     def script(see):
         mock_gpu.fail("cuMemHostRegister", mock_gpu.OUT_OF_MEMORY, times=-1)
-        training(reads)(see)
+        training(writes)(see)
 
     stages = Stages(tmp_path)
-    stages.record(script)
+    stages.record(script, steps=1)
     stages.generate("min")
     planned = compare(stages, script)
     assert planned.stats["releases_refused"] == 0

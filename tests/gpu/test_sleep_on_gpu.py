@@ -46,11 +46,11 @@ def test_starting_a_sleep_does_not_block_the_host(plain):
     assert outcome.notes["syncs_to_start"][1:] == [0] * (STEPS - 1)  # The first runs the self-test.
 
 
-def test_refused_pinning_leaves_the_tensors_in_place(plain):
+def test_where_pinning_is_refused_the_tensors_sleep_in_pageable_memory(plain):
     outcome = execute(scripts.refused_pinning)
     assert outcome.seen == plain(NO_QUIET_NAPS).seen
-    assert outcome.notes["sleep"] == [3 * WEIGHT_BYTES] * STEPS
-    assert "refused to pin" in outcome.messages and "cannot sleep" in outcome.messages
+    assert outcome.notes["sleep"] == [0] * STEPS
+    assert "refused to pin" in outcome.messages and "cannot sleep" not in outcome.messages
 
 
 def test_under_a_plan(plain, stages):
