@@ -28,7 +28,7 @@ EXPORTED = "exported, captured by a CUDA graph, or more than the host has room f
 
 class Sleeping(Buffer):
     """A storage that only sleep and wake move. From its adoption on every export of it is seen. Its kind is
-    a parameter's, whose home a GPU can always reach."""
+    a parameter's, which any kernel may use wherever its home is."""
 
     def pinned(self, storage: UntypedStorage) -> bool:
         return self.registry.addresses_fixed or exports.is_exported(storage)
