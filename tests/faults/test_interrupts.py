@@ -20,7 +20,7 @@ CALM_STEPS = 2
 
 def in_operator(frame):
     """On a GPU the package has kernels of its own before PyTorch's list kernels."""
-    while frame and (frame.f_code.co_name, os.path.basename(frame.f_code.co_filename)) != ("kernel", "writes.py"):
+    while frame and frame.f_code.co_name != "last_before_device":
         frame = frame.f_back
     return frame is not None
 

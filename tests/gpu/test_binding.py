@@ -98,7 +98,7 @@ def test_refused_pinning_falls_back_with_a_warning(exact, pinned):
     outcome = exact(pinned, scripts.refused_pinning, like=scripts.ordinary)
     assert outcome.messages.count("refused to pin") == 1
     assert outcome.stats["stored_bytes"]["activation"] > 0
-    assert outcome.stats["stored_bytes"]["parameter"] == 0
+    assert outcome.stats["stored_bytes"]["parameter"] > 0
 
 
 @pytest.mark.parametrize("schedule", ["late", "random"])

@@ -7,6 +7,7 @@ import mock_gpu
 import torch
 from models import Net, batch
 from offplan import _native, _torch
+from offplan._memory import mapped
 
 
 def built(tied=False, **shape):
@@ -54,6 +55,7 @@ def places(tensors):
     addresses = [address for address, _, size in storages if size >= 4096]
     if mock_gpu.PRESENT:
         return [not mock_gpu.is_device_memory(address) for address in addresses]
+    mappings = [*mappings, *(mapping for mapping, _ in mapped._file_mappings())]  # A weight's own file can be its home.
     return [any(address in mapping for mapping in mappings) for address in addresses]
 
 
