@@ -1,8 +1,10 @@
 /* _native.Block: the part of a Python buffer that the runtime calls on in every move. Python is asked only about what
  * is rare. Each method may be called again after an interrupt, to the same effect. */
+#include "runtime/binding/far.h"
 #include "runtime/binding/gate.h"
 #include "runtime/binding/numbers.h"
 #include "runtime/binding/objects.h"
+#include "runtime/devices/origin.h"
 
 /* The target of a weak reference, or None. */
 static PyObject *target_of(PyObject *reference) {
@@ -23,8 +25,8 @@ bool off_block_is_alive(const off_block *block) {
 
 /* The script may have resized or shared the storage, or parted it from its twin. */
 static bool is_as_known(const off_block *self) {
-    return off_block_is_alive(self) && (uintptr_t)storage_at(self)->pointer.data == self->address &&
-           storage_at(self)->size_bytes == self->size_bytes;
+    return off_block_is_alive(self) && (self->on_loan || ((uintptr_t)storage_at(self)->pointer.data == self->address &&
+                                                          storage_at(self)->size_bytes == self->size_bytes));
 }
 
 bool off_block_is_over(const off_block *block) {
@@ -115,7 +117,7 @@ static bool is_not_its_tensors_alone(const off_block *self) {
 }
 
 static bool is_pinned(off_block *self, PyObject *storage) {
-    if (is_addressed(storage) && !off_window_is_possible(self))
+    if (self->on_loan || (is_addressed(storage) && !off_window_is_possible(self)))
         return true;
     bool may_be = is_not_its_tensors_alone(self) || ledger_of(self)->addresses_fixed ||
                   foreign_tensors(self) - (self->kind != OFFRT_ACTIVATION) > self->own_aliases ||
@@ -131,7 +133,8 @@ static long flags_of(off_block *self, PyObject *storage) {
     if (PyErr_Occurred() || !note_writes_of(self, storage))
         return OFFRT_WRITTEN | OFFRT_PINNED | (storage == Py_None ? OFF_DEAD : 0);
     return (self->written ? OFFRT_WRITTEN : 0) | (pinned || !alone ? OFFRT_PINNED : 0) |
-           (self->exposed || is_exposed_activation(self) ? OFFRT_EXPOSED : 0);
+           (self->exposed || is_exposed_activation(self) ? OFFRT_EXPOSED : 0) |
+           (is_addressed(storage) ? OFF_ADDRESSED : 0);
 }
 
 static PyObject *inspect(off_block *self, PyObject *unused) {
@@ -168,7 +171,7 @@ static bool tell(PyObject *snapshot, PyObject *method) {
 static bool exchange_memory(off_block *self, PyObject *storage, off_storage *donor, char *address) {
     if (is_addressed(storage) && self->away != (donor != NULL))
         return true; /* This call repeats one that was interrupted. */
-    if (is_addressed(storage) && off_window_is_possible(self)) {
+    if (is_addressed(storage) && off_window_is_possible(self) && (donor || !off_origin_holds(address))) {
         if (!donor)
             return off_window_open(self, address, (char *)(uintptr_t)self->address - self->skew_bytes);
         off_window_close(self, donor);
@@ -186,20 +189,24 @@ static bool relocate(off_block *self, PyObject *storage, char *address, int plac
     off_storage *donor = arrives ? off_storage_of(self->block) : NULL;
     PyObject *note = arrives && !donor ? NULL : off_note_of(storage), *snapshot = target_of(self->snapshot);
     off_number number = off_number_of(storage_at(self));
+    if ((uintptr_t)address & OFF_FAR_BIT)
+        off_begin_lending();
     /* Parting it from a twin first would copy what is about to be freed. */
     bool only_repoints = !donor && !opens_window && !is_addressed(storage);
     bool moved =
-        note && tell(snapshot, off_words.part) && (only_repoints || off_unwatch(storage)) &&
+        note && tell(snapshot, off_words.part) && (only_repoints || off_unwatch_to_move(storage)) &&
         (opens_window ? off_window_open(self, address, NULL) : exchange_memory(self, storage, donor, address)) &&
-        (!only_repoints || off_unwatch(storage));
+        (!only_repoints || off_unwatch_to_move(storage));
     if (moved) {
         self->address = (uintptr_t)storage_at(self)->pointer.data;
         self->away = (char)(place != OFFRT_ON_DEVICE);
         self->move_count++;
         self->left_exposed = (char)(self->left_exposed || is_exposed_activation(self));
-        bool watched = place == OFFRT_ON_DEVICE || note != Py_None || snapshot != Py_None || number;
+        bool watched = place == OFFRT_ON_DEVICE || note != Py_None || snapshot != Py_None || number ||
+                       off_origin_holds(storage_at(self)->pointer.data);
         moved = (!watched || off_watch(storage, note)) && tell(snapshot, off_words.join);
         off_set_number(storage_at(self), moved ? number : 0);
+        moved = moved && (!off_is_far(storage_at(self)) || off_explain_seal(storage_at(self)));
     }
     Py_DECREF(snapshot);
     Py_XDECREF(note);
@@ -212,6 +219,8 @@ static PyObject *move(off_block *self, PyObject *arguments) {
     PyObject *storage = PyArg_ParseTuple(arguments, "Ki", &address, &place) ? target_of(self->storage) : NULL;
     if (!storage || storage == Py_None)
         return storage;
+    if (place == OFFRT_HOST_ONLY && (self->kind == OFFRT_PARAMETER || self->kind == OFFRT_GRADIENT))
+        address |= OFF_FAR_BIT;
     bool moved = !self->address || relocate(self, storage, (char *)(uintptr_t)address, place, false);
     Py_DECREF(storage);
     if (moved)
@@ -222,8 +231,8 @@ static PyObject *move(off_block *self, PyObject *arguments) {
 static PyObject *open_window(off_block *self, PyObject *unused) {
     (void)unused;
     PyObject *storage = target_of(self->storage);
-    bool lacks_one =
-        self->away && is_as_known(self) && !off_window_is_possible(self) && off_is_on_cpu(ledger_of(self)->device);
+    bool lacks_one = self->away && is_as_known(self) && !off_window_is_possible(self) &&
+                     off_is_on_cpu(ledger_of(self)->device) && !off_origin_holds(storage_at(self)->pointer.data);
     if (lacks_one && !relocate(self, storage, (char *)(uintptr_t)self->address - self->skew_bytes, OFFRT_AT_HOME, true))
         PyErr_Clear(); /* It stays at its home instead. */
     Py_DECREF(storage);
@@ -281,6 +290,7 @@ static PyMemberDef members[] = {
     FIELD("away", T_BOOL, away),
     FIELD("exposed", T_BOOL, exposed),
     FIELD("left_exposed", T_BOOL, left_exposed),
+    FIELD("on_loan", T_BOOL, on_loan),
     {0},
 };
 

@@ -2,6 +2,7 @@
 #include "runtime/core/early.h"
 
 #include "runtime/binding/engine.h"
+#include "runtime/binding/far.h"
 #include "runtime/binding/numbers.h"
 #include "runtime/binding/objects.h"
 
@@ -54,9 +55,10 @@ static off_storage *storage_at(const off_block *block) {
 static bool swap_memory(off_block *a, off_block *b) {
     PyObject *storages[] = {PyWeakref_GetObject(a->storage), PyWeakref_GetObject(b->storage)};
     b->written = (char)(b->written || !off_is_marked(storage_at(b)));
-    if (!off_unwatch(storages[0]) || !off_unwatch(storages[1]))
+    if (!off_unwatch_to_move(storages[0]) || !off_unwatch_to_move(storages[1]))
         return false;
     bool were_held[] = {off_is_set(a->held), off_is_set(b->held)};
+    off_unseal(storage_at(a)); /* The stand-in is never far. */
     SWAP(off_data_pointer, storage_at(a)->pointer, storage_at(b)->pointer);
     SWAP(void *, a->handle->tag, b->handle->tag);
     SWAP(offrt_buffer *, a->handle, b->handle);

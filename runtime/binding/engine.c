@@ -2,11 +2,12 @@
  * Whatever can wait for a copy runs without the GIL. */
 #include "runtime/binding/engine.h"
 
+#include "runtime/binding/far.h"
 #include "runtime/binding/objects.h"
 #include "runtime/devices/spill_file.h"
 
 void off_engine_mind_homes(const engine *self) {
-    if (self->rt->homes[OFF_TIER_DISK].size_bytes) {
+    if (self->rt->homes[OFF_TIER_DISK].size_bytes || self->rt->origin_bytes) {
         off_sweeper_alert(self->sweeper);
         off_spill_forget_copies();
     }
@@ -49,6 +50,7 @@ static int engine_init(engine *self, PyObject *arguments, PyObject *keywords) {
                           &(Py_ssize_t){0}, &options.spill_dir, &(Py_ssize_t){0}, &strict, &script_profiles))
         return -1;
     options.strict = strict;
+    options.catches_accesses = off_can_lend();
     off_python_client_attach(&self->client, &options);
     offrt_error err;
     offrt_status status;

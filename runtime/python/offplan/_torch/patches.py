@@ -89,6 +89,8 @@ RESET_PEAKS = _place(GPU, "torch._C:_cuda_resetPeakMemoryStats", "?torch._C:_acc
 ALLOCATE_RAW = _place(GPU, "torch._C:_cuda_cudaCachingAllocator_raw_alloc")
 SHARE_WITH_PROCESS = _place(GPU, "torch:UntypedStorage._share_cuda_")
 SET_STREAM = _place(GPU, "torch._C:_cuda_setStream", "?torch._C:_accelerator_setStream")
+RESIZE_STORAGE = _place(GPU, "torch._C:StorageBase.resize_")
+USE_STORAGE = _place(GPU, *(f"torch:UntypedStorage.{name}" for name in ("copy_", "fill_", "_write_file")))
 TO_HOST = _place(GPU, "torch:Tensor.cpu", "torch:Tensor.to")
 
 LAUNCH_COLLECTIVE = _place(COLLECTIVES, parallel.collectives)
@@ -110,6 +112,7 @@ END_BACKWARD = _place(FSDP, f"{_GROUPS}:FSDPParamGroup.finalize_backward")
 
 CREATE_STATE = _place(CHECKPOINTS, "torch.distributed.checkpoint.state_dict:_init_optim_state")
 LAUNCH_TRITON = _place(TRITON, "?triton.runtime.jit:JITFunction.run")
+LOAD_FILE = _place("safetensors", "?safetensors.torch:load_file")
 RESERVE_FOR_MODEL = _place(TRANSFORMERS, "?transformers.modeling_utils:caching_allocator_warmup")
 
 # The attributes of objects that a part reads. They exist only on instances, so the code that sets them is searched.
