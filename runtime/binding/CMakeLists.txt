@@ -7,7 +7,7 @@ endif()
 add_library(off_native MODULE
   block.c callbacks.c candidates.c clearing.c copies.c describe.c dispatch.c early.c engine.c far.c gate.c hooks.c
   host.c host_early.c inference.c intercept.c ledger.c libtorch.c lineage.c marks.c module.c numbers.c pacer.c plans.c
-  ranks.c recording.c reserve.c saved.c sleep.c storage.c uploads.c windows.c)
+  ranks.c recording.c reserve.c saved.c sleep.c storage.c uploads.c windows.c writers.c)
 set_source_files_properties(clearing.c far.c PROPERTIES COMPILE_OPTIONS -fexceptions)
 target_include_directories(off_native SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
 target_compile_definitions(off_native PRIVATE Py_LIMITED_API=0x030A0000 PY_SSIZE_T_CLEAN)

@@ -101,10 +101,10 @@ void off_reserve_set_optional(bool is_optional);
 
 extern PyObject *off_python_error;
 extern PyType_Spec off_engine_spec, off_block_spec, off_ledger_spec, off_lineage_spec, off_pacer_spec, off_saved_spec;
-extern PyMethodDef off_copy_functions[], off_dispatch_functions[], off_far_functions[], off_lineage_functions[],
-    off_number_functions[], off_gate_functions[], off_host_functions[], off_host_early_functions[],
-    off_inference_functions[], off_intercept_functions[], off_mark_functions[], off_rank_functions[],
-    off_reserve_functions[], off_saved_functions[], off_sleep_functions[], off_storage_functions[],
-    off_torch_functions[], off_upload_functions[], off_window_functions[];
+extern PyMethodDef off_copy_functions[], off_writer_functions[], off_dispatch_functions[], off_far_functions[],
+    off_lineage_functions[], off_number_functions[], off_gate_functions[], off_host_functions[],
+    off_host_early_functions[], off_inference_functions[], off_intercept_functions[], off_mark_functions[],
+    off_rank_functions[], off_reserve_functions[], off_saved_functions[], off_sleep_functions[],
+    off_storage_functions[], off_torch_functions[], off_upload_functions[], off_window_functions[];
 
 #endif

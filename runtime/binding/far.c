@@ -113,10 +113,11 @@ static int raise_again(void *exception) {
 static bool is_settled(borrower *self, PyObject *result, int attempt) {
     if (off_succeeded(result))
         return true;
-    bool is_final = attempt == ATTEMPTS || PyErr_ExceptionMatches(PyExc_RuntimeError);
     PyObject *type, *exception, *trace;
     PyErr_Fetch(&type, &exception, &trace);
     PyErr_NormalizeException(&type, &exception, &trace);
+    bool is_final = attempt == ATTEMPTS || off_is_true(PyObject_CallMethod(lender, "is_own", "O", type));
+    PyErr_Clear();
     PyObject *text = is_final ? PyObject_Str(exception) : NULL;
     const char *message = text ? PyUnicode_AsUTF8AndSize(text, NULL) : NULL;
     if (is_final && !self->failure.status)

@@ -157,7 +157,7 @@ static bool add_functions(PyObject *module) {
         off_host_functions,     off_host_early_functions, off_inference_functions, off_intercept_functions,
         off_mark_functions,     off_rank_functions,       off_reserve_functions,   off_saved_functions,
         off_sleep_functions,    off_storage_functions,    off_torch_functions,     off_window_functions,
-        off_far_functions,      off_upload_functions,     off_copy_functions};
+        off_far_functions,      off_upload_functions,     off_copy_functions,      off_writer_functions};
     for (size_t i = 0; i < OFF_COUNT(tables); i++)
         if (PyModule_AddFunctions(module, tables[i]) < 0)
             return false;

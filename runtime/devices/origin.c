@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define COPY_BYTES OFF_MIB
@@ -78,6 +79,30 @@ static void leave_wanted_files(void) {
             end_lease(origin->file);
     }
     pthread_mutex_unlock(&leasing);
+}
+
+offrt_status off_origins_leave(const char *path, offrt_error *err) {
+    struct stat wanted;
+    if (!open_count || stat(path, &wanted) != 0)
+        return OFFRT_OK;
+    offrt_status status = OFFRT_OK;
+    off_source_file *file = NULL;
+    const off_origin *origin;
+    pthread_mutex_lock(&leasing);
+    LIST_FOREACH(origin, &open_origins, link) {
+        if (status == OFFRT_OK && origin->file->device == wanted.st_dev && origin->file->inode == wanted.st_ino) {
+            file = origin->file;
+            status = off_origin_move_to_spill(origin->address, err);
+        }
+    }
+    if (file && status == OFFRT_OK)
+        end_lease(file);
+    pthread_mutex_unlock(&leasing);
+    return status;
+}
+
+bool off_origins_exist(void) {
+    return open_count;
 }
 
 off_origin *off_origin_new(off_source_file *file, int64_t file_offset, int64_t size_bytes) {

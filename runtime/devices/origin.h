@@ -50,6 +50,10 @@ offrt_status off_origin_compare(const off_origin *origin, int64_t offset, int64_
 /* Whether it may have been written to. It is a valid home still, but one to give up. */
 bool off_origin_is_spent(const off_origin *origin);
 
+bool off_origins_exist(void);
+/* Comes before this process writes to a file: moves every origin in it to the spill file, however long that takes. */
+offrt_status off_origins_leave(const char *path, offrt_error *err);
+
 /* The rest find an open origin by an address in it, and do nothing if there is none. */
 
 bool off_origin_holds(const void *address);

@@ -177,9 +177,11 @@ void off_spill_forget_copies(void) {
 /* What a child writes to a tensor must not reach its parent. Where the system will not commit memory for that, the
  * child may only read. */
 static void make_private(const off_spill *spill) {
-    const int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, fd = spill->copy_fd < 0 ? spill->fd : spill->copy_fd;
+    const int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
+    off_t copied_bytes = spill->copy_fd < 0 ? 0 : lseek(spill->copy_fd, 0, SEEK_END);
     for (size_t i = 0; i < spill->mappings.count; i++) {
         off_spill_mapping part = spill->mappings.items[i];
+        int fd = part.file_offset < copied_bytes ? spill->copy_fd : spill->fd; /* Weights may have left a file since. */
         if (spill->copy_failed)
             mprotect(part.address, part.size_bytes, PROT_NONE);
         else if (mmap(part.address, part.size_bytes, PROT_READ | PROT_WRITE, flags, fd, part.file_offset) == MAP_FAILED)

@@ -244,3 +244,31 @@ def test_weights_go_to_pageable_memory_where_pinning_is_refused(tmp_path):
     assert planned.stats["releases_refused"] == 0
     assert "refused to pin" in planned.messages
     assert planned.stats["disk_bytes"] == 0
+
+
+@pytest.mark.parametrize(
+    "stray",
+    [
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
+        lambda model: [p.data_ptr() for p in model.parameters()],
+    ],
+    ids=["clipping", "addresses"],
+)
+def test_a_full_card_survives_a_line_that_wants_every_weight_at_once(stages, tmp_path, stray):
+    def script(see, strays=True):
+        model = Net(32, 512)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        train(
+            lambda *_: None,
+            model,
+            optimizer,
+            lambda step: batch(step, 2),
+            lambda step: strays and step == 1 and stray(model),
+            steps=4,
+        )
+
+    timed = Stages(stages.folder / tmp_path.name, values=0, bool=1)
+    timed.folder.mkdir()
+    timed.record(lambda see: script(see, False), steps=1)
+    limit = timed.generate("min", *ON_DISK)["limit_bytes"]
+    assert timed.run(script, gpu={"gib": (limit + 2 * MIB) / 2**30}).stats["host_blocks"] > 0

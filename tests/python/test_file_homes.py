@@ -6,7 +6,9 @@ import fcntl
 import importlib.util
 import io
 import os
+import resource
 import shutil
+import subprocess
 import warnings
 from pathlib import Path
 
@@ -146,18 +148,64 @@ def test_a_writer_waits_until_the_weights_have_left_the_file(stages, change):
     assert planned.stats["file_bytes"] == 0
 
 
-@pytest.mark.parametrize("change", [overwrite, cut])
-def test_with_no_lease_a_file_that_changes_gives_an_error_that_names_it(stages, change):
-    def unannounced(see, model, path):
-        for link in Path("/proc/self/fd").iterdir():
-            with contextlib.suppress(OSError):
-                if link.samefile(path):
-                    fcntl.fcntl(int(link.name), fcntl.F_SETLEASE, fcntl.F_UNLCK)
-        change(see, model, path)
+def end_leases(path):
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if link.samefile(path):
+                fcntl.fcntl(int(link.name), fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
-    outcome = stages.run(training(stages.folder, between=unannounced), fails=True)
+
+def save_anew(see, model, path):
+    torch.save(model.state_dict(), path)
+    see(torch.load(path))
+
+
+@pytest.mark.parametrize("change", [overwrite, save_anew])
+def test_the_scripts_own_writes_need_no_lease(stages, change):
+    def undisturbed(see, model, path):
+        change(see, model, shutil.copy(path, path.with_suffix(".other")))
+
+    planned = stages.run(training(stages.folder, between=lambda *call: (end_leases(call[2]), change(*call))))
+    assert planned.seen == stages.execute(training(stages.folder, between=undisturbed)).seen
+
+
+def test_a_file_is_left_alone_if_its_weights_have_nowhere_to_go(stages):
+    def save_on_a_full_disk(see, model, path):
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, before[1]))
+        with pytest.raises(RuntimeError, match="only copy of some weights"):
+            open(path, "wb").close()
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    planned = stages.run(training(stages.folder, between=save_on_a_full_disk))
+    assert planned.seen == stages.execute(training(stages.folder)).seen
+
+
+def from_outside(path, change):
+    subprocess.run(["dd", "if=/dev/urandom", f"of={path}", "bs=1M", "seek=1", "status=none", *change], check=True)
+
+
+@pytest.mark.parametrize("change", [["count=20", "conv=notrunc"], ["count=0"]], ids=["overwritten", "cut"])
+def test_another_process_waits_or_without_a_lease_causes_an_error_that_names_the_file(stages, change):
+    planned = stages.run(training(stages.folder, between=lambda *call: from_outside(call[2], change)))
+    assert planned.seen == stages.execute(training(stages.folder)).seen
+    unannounced = training(stages.folder, between=lambda *call: (end_leases(call[2]), from_outside(call[2], change)))
+    outcome = stages.run(unannounced, fails=True)
     assert "weights has changed since weights were loaded from it" in outcome.error
     assert len(outcome.seen) == FIRST_STRAY_STEP + 1
+
+
+@pytest.mark.cpu_only
+def test_a_child_reads_weights_that_have_left_their_file_since_the_last_fork(stages):
+    def fork_twice(see, model, path):
+        model.base[1].weight.data.mul_(2)
+        for _ in range(2):
+            if not (child := os.fork()):
+                os._exit(int(sum(layer.weight[5, :9].sum() for layer in model.base) * 1000) % 100)
+            see(os.waitpid(child, 0)[1])
+            open(path, "r+b").close()
+
+    compare(stages, between=fork_twice)
 
 
 def test_a_file_that_is_replaced_gives_the_old_data(stages):

@@ -347,6 +347,12 @@ def install_kernel(key: int, passing_key: int, sample_keys: int, key_sets: tuple
     """For good. The sets are those of off_keys. The first call that it gets must be of the sample operator."""
 
 def kernel_is_ready() -> bool: ...
+def leave_file(path: object, /) -> None:
+    """Moves the weights whose home is that file to the spill file."""
+
+def watch_writers() -> None:
+    """Has that come before Python opens a file for writing."""
+
 def watch_uploads(wanted: bool, /) -> None:
     """Notes which of a GPU's blocks are filled from mapped files, for runtime/devices/origin.h; or forgets that."""
 

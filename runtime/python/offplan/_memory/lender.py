@@ -61,10 +61,16 @@ class Loan:
     def begin(self) -> None:
         if self.buffer is not None:
             self.buffer.on_loan = True
-        other = UntypedStorage(self.size, device=self.storage.device)
-        self.block, self.other = _torch.address_of(other), other
-        for _, piece, values in self.pieces(other):
-            piece.copy_(values)
+        try:
+            lender.is_allocating = True
+            other = UntypedStorage(self.size, device=self.storage.device)
+        finally:
+            lender.is_allocating = False
+        self.block, self.other, write_count = _torch.address_of(other), other, -1
+        while write_count != lender.write_count:  # A signal handler may have had a loan meanwhile.
+            write_count = lender.write_count
+            for _, piece, values in self.pieces(other):
+                piece.copy_(values)
         _native.trade_memory(self.key, _torch.key_of(other))
 
     def pieces(self, block: UntypedStorage) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -93,6 +99,7 @@ class Loan:
                 _native.copy_far(address, _torch.address_of(values.untyped_storage()), len(piece))
         _native.trade_memory(self.key, _torch.key_of(self.other))
         if written:
+            lender.write_count += 1
             _torch.unwatch(self.storage)
 
     def end(self) -> None:
@@ -109,6 +116,12 @@ class Lender:
 
     def __init__(self) -> None:
         self.lent_bytes = 0
+        self.write_count = 0  # Of the loans that have changed their homes.
+        self.is_allocating = False  # Pinned memory may then stand in for the GPU's.
+
+    def is_own(self, kind: type) -> bool:
+        """As opposed to an exception that a signal handler has raised."""
+        return kind in (RuntimeError, _native.Error, torch.OutOfMemoryError, torch.AcceleratorError)
 
     def explain_seal(self, key: int) -> None:
         _watch_storage_methods()

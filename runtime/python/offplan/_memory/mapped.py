@@ -9,9 +9,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from offplan import _native
+from offplan._torch import patches
 
 # A mapping this large that is private and writable holds data, not a library's variables.
 LARGE_BYTES = 16 << 20
@@ -78,3 +79,14 @@ def _unmap_the_rest(mappings: list[tuple[range, bytes]]) -> None:
 
     _native.alone(unmap, False)
     _least_base_bytes = _native.heap_usage()[1]
+
+
+def _write_archive(begin: Callable[..., None], writer: object, path: object) -> None:
+    _native.leave_file(path)
+    begin(writer, path)
+
+
+def watch_writers() -> None:
+    """For good. `torch.save` opens its file in C++."""
+    _native.watch_writers()
+    patches.for_good.apply({patches.WRITE_ARCHIVE: patches.for_good.instead(_write_archive)})

@@ -7,7 +7,7 @@ import functools
 import torch
 
 from offplan import _native, _torch
-from offplan._memory import addresses, exports, forks, uploads
+from offplan._memory import addresses, exports, forks, mapped, uploads
 from offplan._memory.cpu import Cpu
 from offplan._memory.devices import Budget, Device, kind_of
 from offplan._memory.gpu import Gpu
@@ -25,6 +25,7 @@ def prepare() -> None:
     addresses.watch()
     forks.watch()
     uploads.watch()
+    mapped.watch_writers()
 
 
 def device_at(where: torch.device, budget: Budget | None) -> Device:

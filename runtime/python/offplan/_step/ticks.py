@@ -16,6 +16,7 @@ from offplan import _native, _torch
 from offplan._memory import addresses, mapped
 from offplan._memory.buffers import GRADIENT, PARAMETER, Buffer
 from offplan._memory.devices import say
+from offplan._memory.lender import lender
 from offplan._memory.registry import Registry
 from offplan._step.features import (
     ACCUMULATE,
@@ -123,6 +124,8 @@ class Ticker(_native.Pacer[Buffer]):
         try:
             if lack > 0 and self.attends():
                 self.call(self.engine.relieve, lack)
+            if lender.is_allocating:
+                return lack
             return self.engine.idle_bytes() if self.attached and not self.restored else 0
         finally:
             self.lock.release()

@@ -63,6 +63,7 @@ BEGIN_CAPTURE = _place(CORE, "torch.cuda:CUDAGraph.capture_begin")
 END_CAPTURE = _place(CORE, "torch.cuda:CUDAGraph.capture_end")
 LOOK_UP_OPERATOR = _place(CORE, "torch._ops:_get_packet")
 # These are changed for good.
+WRITE_ARCHIVE = _place(CORE, "torch.serialization:_open_zipfile_writer_file.__init__")
 TO_NUMPY = _place(CORE, "torch:Tensor.numpy")
 TO_DLPACK = _place(CORE, "torch:Tensor.__dlpack__", "torch:to_dlpack", "torch.utils.dlpack:to_dlpack")
 TO_CUDA_ARRAY = _place(CORE, "torch:Tensor.__cuda_array_interface__")
