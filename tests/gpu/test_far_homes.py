@@ -271,4 +271,4 @@ def test_a_full_card_survives_a_line_that_wants_every_weight_at_once(stages, tmp
     timed.folder.mkdir()
     timed.record(lambda see: script(see, False), steps=1)
     limit = timed.generate("min", *ON_DISK)["limit_bytes"]
-    assert timed.run(script, gpu={"gib": (limit + 2 * MIB) / 2**30}).stats["host_blocks"] > 0
+    assert timed.run(script, gpu={"gib": (limit + 2 * MIB) / 2**30}).stats["lent_bytes"] > 64 * MIB

@@ -7,6 +7,7 @@ tick that meets the storage starts another.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +17,13 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from offplan import _native, _torch
+from offplan._memory.addresses import PASSING_USERS
 from offplan._memory.buffers import Buffer
 from offplan._memory.registry import Registry
 from offplan._torch import operators, patches, seals
 
 PIECE_BYTES = 8 << 20
+PINNED_BLOCK = "_offplan_pinned"
 SEALED = (
     "offplan has put this weight or gradient where the GPU cannot reach it, and code outside PyTorch's dispatcher has "
     "asked for its address at a point that the plan does not foresee; make that call within the module that owns the "
@@ -58,14 +61,26 @@ class Loan:
         self.other: UntypedStorage | None = None
         self.home, self.block = _torch.address_of(storage), 0
 
-    def begin(self) -> None:
-        if self.buffer is not None:
-            self.buffer.on_loan = True
+    def allocate(self, for_good: bool) -> UntypedStorage:
+        """What no tick will move again must not take the plan's room, so it is pinned if it can be."""
+        with contextlib.suppress(RuntimeError):
+            if for_good:
+                owner = vars(self.storage)[PINNED_BLOCK] = torch.empty(
+                    self.size, dtype=torch.uint8, device="cpu", pin_memory=True
+                )
+                block = UntypedStorage(0, device=self.storage.device)
+                _native.repoint(_torch.key_of(block), _torch.address_of(owner.untyped_storage()), self.size)
+                return block
         try:
             lender.is_allocating = True
-            other = UntypedStorage(self.size, device=self.storage.device)
+            return UntypedStorage(self.size, device=self.storage.device)
         finally:
             lender.is_allocating = False
+
+    def begin(self, for_good: bool) -> None:
+        if self.buffer is not None:
+            self.buffer.on_loan = True
+        other = self.allocate(for_good)
         self.block, self.other, write_count = _torch.address_of(other), other, -1
         while write_count != lender.write_count:  # A signal handler may have had a loan meanwhile.
             write_count = lender.write_count
@@ -135,10 +150,10 @@ class Lender:
             elif is_far(storage):
                 self.begin(storage, loans)
 
-    def begin(self, storage: UntypedStorage, loans: list[Loan]) -> None:
+    def begin(self, storage: UntypedStorage, loans: list[Loan], for_good: bool = False) -> None:
         loans.append(loan := Loan(storage))
         with _torch.out_of_modes():
-            loan.begin()
+            loan.begin(for_good)
         self.lent_bytes += loan.size
 
     def take_back(self, loans: list[Loan]) -> None:
@@ -152,11 +167,11 @@ class Lender:
                 loan.end()
             loans.clear()
 
-    def bring_near(self, storage: UntypedStorage) -> None:
+    def bring_near(self, storage: UntypedStorage, for_good: bool = False) -> None:
         loans: list[Loan] = []
         try:
             if is_far(storage):
-                self.begin(storage, loans)
+                self.begin(storage, loans, for_good)
         finally:
             for loan in loans:
                 loan.end()
@@ -167,8 +182,9 @@ class Lender:
         while frame is not None and frame.f_code.co_name.endswith(("give_address", "data_ptr")):
             frame = frame.f_back
         storage = _torch.storage_of(owner) if isinstance(owner, Tensor) else owner
-        if frame is None or not f"{frame.f_globals.get('__name__')}.".startswith(COMPARING_USERS):
-            self.bring_near(storage)
+        caller = "" if frame is None else f"{frame.f_globals.get('__name__')}."
+        if not caller.startswith(COMPARING_USERS):
+            self.bring_near(storage, caller.partition(".")[0] not in PASSING_USERS)
             return None
         with _torch.unseen():
             offset = owner.storage_offset() * owner.element_size() if isinstance(owner, Tensor) else 0
