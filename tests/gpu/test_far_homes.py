@@ -119,7 +119,7 @@ def touches_gradients(see, model):
 
 def keeps_addresses(see, model):
     up, down = model.blocks[0].up.weight, model.blocks[0].down.weight
-    assert mock_gpu.is_device_memory(up.data_ptr())
+    assert not up.data_ptr() & _native.FAR_BIT
     torch.from_dlpack(down.detach()).mul_(0.5)
     model.head.weight.untyped_storage().resize_(MIB)
 

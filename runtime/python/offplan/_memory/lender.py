@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from offplan import _native, _torch
-from offplan._memory.addresses import PASSING_USERS
+from offplan._memory import exports
+from offplan._memory.addresses import PASSING_USERS, REASON
 from offplan._memory.buffers import Buffer
 from offplan._memory.registry import Registry
 from offplan._torch import operators, patches, seals
@@ -121,7 +122,10 @@ class Loan:
         self.other = None
         if self.buffer is not None:
             self.buffer.on_loan = False
-            if self.block and not is_far(self.storage):
+            if self.is_as_lent() and PINNED_BLOCK in vars(self.storage):  # It goes on as a buffer that stays away.
+                exports.leave_in_place(self.storage, REASON)
+                self.buffer.follow(self.storage)
+            elif self.block and not is_far(self.storage):
                 self.buffer.registry.device.share(self.storage)
                 self.buffer.note_writes()
 
