@@ -29,6 +29,14 @@ static _Atomic unsigned turn_changes; /* odd while it is taken */
 static _Thread_local int turn_depth;
 static _Thread_local bool has_entered;
 
+/* The storage that the lender is copying for, until something reaches it. In the turn only a signal handler can. */
+static _Thread_local const off_storage *undisturbed;
+
+static void note_access(const off_storage *storage) {
+    if (storage == undisturbed)
+        undisturbed = NULL;
+}
+
 void off_unseal(off_storage *storage) {
     if (off_is_far(storage))
         storage->flags &= ~(seal_flags & ~write_check_flag);
@@ -86,6 +94,7 @@ static bool find_far(const off_values *values, PyObject *list) {
         off_value_kind kind = off_kind_of(value);
         off_storage *storage = kind == OFF_VALUE_TENSOR ? ((off_tensor_start *)value->object)->storage : NULL;
         found |= kind == OFF_VALUE_LIST && find_far(off_items_of(value), list);
+        note_access(storage);
         if (!storage || !off_is_far(storage))
             continue;
         found = true;
@@ -250,6 +259,7 @@ bool off_explain_seal(const off_storage *storage) {
 
 /* Calls one of the lender's methods if the storage is far, and otherwise gives None. */
 static PyObject *tell_if_far(const char *method, PyObject *owner, const off_storage *storage) {
+    note_access(storage);
     if (!storage || !(off_is_far(storage) || is_in_doubt(turn_changes)))
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     take_turn();
@@ -321,12 +331,22 @@ static PyObject *bring_near(PyObject *module, PyObject *storage) {
     return tell_if_far("bring_near", storage, in_use ? off_storage_of(storage) : NULL);
 }
 
+static PyObject *prepare_trade(PyObject *module, PyObject *key) {
+    (void)module;
+    undisturbed = PyLong_AsVoidPtr(key);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+/* Refuses if the first storage has been reached since `prepare_trade`. No handler can run between check and trade. */
 static PyObject *trade_memory(PyObject *module, PyObject *arguments) {
     (void)module;
     unsigned long long keys[2];
     if (!PyArg_ParseTuple(arguments, "KK", &keys[0], &keys[1]))
         return NULL;
     off_storage *a = (off_storage *)(uintptr_t)keys[0], *b = (off_storage *)(uintptr_t)keys[1];
+    if (a != undisturbed)
+        return Py_NewRef(Py_False);
+    undisturbed = NULL;
     off_unseal(a);
     off_unseal(b);
     off_trade_pointers(a, b);
@@ -334,7 +354,7 @@ static PyObject *trade_memory(PyObject *module, PyObject *arguments) {
     b->flags |= write_check_flag;
     off_seal(a);
     off_seal(b);
-    return Py_NewRef(Py_None);
+    return Py_NewRef(Py_True);
 }
 
 static offrt_status read_home(char *target, char *home, int64_t size_bytes, offrt_error *err) {
@@ -368,8 +388,13 @@ static PyObject *copy_far(PyObject *module, PyObject *arguments) {
 }
 
 PyMethodDef off_far_functions[] = {
-    {"set_lender", set_lender, METH_VARARGS, NULL}, {"any_far", any_far, METH_NOARGS, NULL},
-    {"may_be_far", may_be_far, METH_O, NULL},       {"in_turn", in_turn, METH_O, NULL},
-    {"bring_near", bring_near, METH_O, NULL},       {"trade_memory", trade_memory, METH_VARARGS, NULL},
-    {"copy_far", copy_far, METH_VARARGS, NULL},     {NULL, NULL, 0, NULL},
+    {"set_lender", set_lender, METH_VARARGS, NULL},
+    {"any_far", any_far, METH_NOARGS, NULL},
+    {"may_be_far", may_be_far, METH_O, NULL},
+    {"in_turn", in_turn, METH_O, NULL},
+    {"bring_near", bring_near, METH_O, NULL},
+    {"trade_memory", trade_memory, METH_VARARGS, NULL},
+    {"copy_far", copy_far, METH_VARARGS, NULL},
+    {"prepare_trade", prepare_trade, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
 };

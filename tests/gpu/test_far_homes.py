@@ -232,6 +232,37 @@ def test_an_interrupt_during_a_loan_reaches_the_script_after_the_write(stages):
     compare(stages, training(interrupt))
 
 
+@pytest.mark.parametrize("takes_address", [False, True])
+def test_a_signal_handler_may_write_at_any_point_of_a_loan(stages, takes_address):
+    def read(see, model):
+        weight, copy_far = model.blocks[0].up.weight.data, _native.copy_far
+        piece_count = -(-weight.nbytes // lender.PIECE_BYTES)
+        # The last piece to come in, in one step, and the last to be compared in the other.
+        copies_left = piece_count * see.notes.setdefault("rounds", [1, 2]).pop()
+
+        def handle(*_):
+            weight.add_(1)
+            if takes_address:
+                weight.data_ptr()
+
+        def counting(*arguments):
+            nonlocal copies_left
+            copy_far(*arguments)
+            copies_left -= 1
+            if copies_left == 0:
+                signal.raise_signal(signal.SIGUSR1)
+
+        old = signal.signal(signal.SIGUSR1, handle)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_native, "copy_far", counting)
+            weight.sum()
+        if copies_left > 0:  # There was no loan.
+            handle()
+        signal.signal(signal.SIGUSR1, old)
+
+    compare(stages, training(read))
+
+
 def test_weights_go_to_pageable_memory_where_pinning_is_refused(tmp_path):
     def script(see):
         mock_gpu.fail("cuMemHostRegister", mock_gpu.OUT_OF_MEMORY, times=-1)

@@ -375,8 +375,9 @@ def in_turn(function: Callable[[], object], /) -> None:
 def bring_near(storage: UntypedStorage, /) -> None:
     """If it is far, gives it a block for good."""
 
-def trade_memory(key: int, other_key: int, /) -> None:
-    """Two storages of one size swap their memory, with any mark and seal."""
+def prepare_trade(key: int, /) -> None: ...
+def trade_memory(key: int, other_key: int, /) -> bool:
+    """Two storages of one size swap memory, mark and seal, unless the first was reached since `prepare_trade`."""
 
 def copy_far(target: int, source: int, size: int, /) -> None:
     """Between the host's memory and an address of a far storage, either way."""

@@ -62,6 +62,11 @@ class Loan:
         self.other: UntypedStorage | None = None
         self.home, self.block = _torch.address_of(storage), 0
 
+    def alias(self, address: int) -> UntypedStorage:
+        block = UntypedStorage(0, device=self.storage.device)
+        _native.repoint(_torch.key_of(block), address, self.size)
+        return block
+
     def allocate(self, for_good: bool) -> UntypedStorage:
         """What no tick will move again must not take the plan's room, so it is pinned if it can be."""
         with contextlib.suppress(RuntimeError):
@@ -69,9 +74,7 @@ class Loan:
                 owner = vars(self.storage)[PINNED_BLOCK] = torch.empty(
                     self.size, dtype=torch.uint8, device="cpu", pin_memory=True
                 )
-                block = UntypedStorage(0, device=self.storage.device)
-                _native.repoint(_torch.key_of(block), _torch.address_of(owner.untyped_storage()), self.size)
-                return block
+                return self.alias(_torch.address_of(owner.untyped_storage()))
         try:
             lender.is_allocating = True
             return UntypedStorage(self.size, device=self.storage.device)
@@ -82,12 +85,15 @@ class Loan:
         if self.buffer is not None:
             self.buffer.on_loan = True
         other = self.allocate(for_good)
-        self.block, self.other, write_count = _torch.address_of(other), other, -1
-        while write_count != lender.write_count:  # A signal handler may have had a loan meanwhile.
-            write_count = lender.write_count
+        self.block, self.other = _torch.address_of(other), other
+        while True:  # A signal handler may have a loan meanwhile, and even keep its block.
+            _native.prepare_trade(self.key)
+            if not is_far(self.storage):
+                return
             for _, piece, values in self.pieces(other):
                 piece.copy_(values)
-        _native.trade_memory(self.key, _torch.key_of(other))
+            if _native.trade_memory(self.key, _torch.key_of(other)):
+                return
 
     def pieces(self, block: UntypedStorage) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each part of the block, between its address in the home and the values that are there."""
@@ -103,19 +109,18 @@ class Loan:
 
     def repay(self) -> None:
         """Only a comparison proves that nothing was written. The storage keeps a block that cannot go back."""
+        _native.prepare_trade(self.key)
         if self.other is None or not self.is_as_lent():
             return
         written = False
-        for address, piece, values in self.pieces(self.storage):
+        for address, piece, values in self.pieces(self.alias(self.block)):
             if not torch.equal(piece, values.to(piece.device)):
                 if self.buffer is None or has_twin(self.buffer):
                     return
                 written = self.buffer.written = True
                 values.copy_(piece)
                 _native.copy_far(address, _torch.address_of(values.untyped_storage()), len(piece))
-        _native.trade_memory(self.key, _torch.key_of(self.other))
-        if written:
-            lender.write_count += 1
+        if _native.trade_memory(self.key, _torch.key_of(self.other)) and written:
             _torch.unwatch(self.storage)
 
     def end(self) -> None:
@@ -135,7 +140,6 @@ class Lender:
 
     def __init__(self) -> None:
         self.lent_bytes = 0
-        self.write_count = 0  # Of the loans that have changed their homes.
         self.is_allocating = False  # Pinned memory may then stand in for the GPU's.
 
     def is_own(self, kind: type) -> bool:
