@@ -41,7 +41,7 @@ def weights(root: nn.Module) -> list[Tensor]:
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
     """What `torch.compile` was given."""
-    return module._modules.get("_orig_mod")
+    return module.get_submodule("_orig_mod") if "_orig_mod" in module._modules else None
 
 
 def compiler_options(module: nn.Module) -> dict[str, Any]:
