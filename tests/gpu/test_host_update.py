@@ -187,6 +187,25 @@ def test_habits(plan, script):
     assert close(script, plan("clipping", 2), schedule=RANDOM, seed=1).result.notes["on_host"][-1] >= LAYERS
 
 
+def test_disguised_state_is_copied_to_the_cpu_and_subclasses_keep_their_overrides():
+    overrides = {torch._C.TensorBase.to: "to", torch._C.TensorBase.cpu: "cpu"}
+
+    class Overriding(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return overrides[func]
+
+    state, other = torch.ones(4, device="cpu"), torch.ones(4, device="cpu")
+    overriding = other.as_subclass(Overriding)
+    gpu_state.disguise(state.untyped_storage())
+    assert (overriding.to("cpu"), overriding.cpu()) == ("to", "cpu")
+    for convert in (torch.Tensor.cpu, lambda t: t.to("cpu"), lambda t: t.to(device="cpu"), lambda t: t.to(other)):
+        convert(state).zero_()
+        assert convert(other) is other
+    assert state.tolist() == [1] * 4
+    assert state.to(torch.float32) is state
+
+
 def test_casts_are_recomputed_although_the_hosts_state_is_disguised(stages):
     def script(see):
         model = Net()

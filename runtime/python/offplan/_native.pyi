@@ -301,6 +301,9 @@ def intercept_copies(owner: type, name: str, /) -> bool: ...
 def listen_to_copies(listener: Callable[[Tensor, Tensor], None] | None, /) -> None:
     """It gets the source and the result of each call of what has been intercepted."""
 
+def intercept_conversions(owner: type, name: str, replace: Callable[[Tensor, Any, Any], Tensor], /) -> bool:
+    """For `cpu` and `to`. `replace` gets a result on the CPU that is no copy, and what `to` was given."""
+
 def intercept_new_data(owner: type, name: str, /) -> bool:
     """Lets backward see what is assigned to a saved tensor's `.data`."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import gc
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,18 +17,18 @@ from offplan._torch import patches
 _disguised: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
 
-def _copy_to_host(convert: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """`Tensor.cpu` and `Tensor.to`. Asked for on the CPU, what is there only for now must still give a copy."""
-    result, key = convert(tensor, *args, **kwargs), _torch.storage_key(tensor)
-    if not key or _torch.storage_key(result) != key or not result.is_cpu or _torch.storage_of(result) not in _disguised:
+def _copy_if_disguised(result: Tensor, args: tuple[Any, ...] | None, kwargs: dict[str, Any] | None) -> Tensor:
+    """After `Tensor.to`, or with no `args` `Tensor.cpu`. What is on the CPU only for now must still give a copy."""
+    if _torch.storage_of(result) not in _disguised:
         return result
-    names_device = any(isinstance(value, str | torch.device | Tensor) for value in (*args, *kwargs.values()))
-    return result.clone() if names_device or convert.__name__ == "cpu" else result
+    values = ("cpu",) if args is None else (*args, *(kwargs or {}).values())
+    return result.clone() if any(isinstance(value, str | torch.device | Tensor) for value in values) else result
 
 
 @functools.cache
 def _watch_conversions() -> None:
-    patches.for_good.apply({patches.TO_HOST: patches.for_good.instead(_copy_to_host, Tensor)})
+    _torch.never_compile(_copy_if_disguised)
+    patches.intercept(patches.TO_HOST, _native.intercept_conversions, _copy_if_disguised)
 
 
 def disguise(storage: UntypedStorage, wanted: bool = True) -> None:

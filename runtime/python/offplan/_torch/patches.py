@@ -92,7 +92,7 @@ SHARE_WITH_PROCESS = _place(GPU, "torch:UntypedStorage._share_cuda_")
 SET_STREAM = _place(GPU, "torch._C:_cuda_setStream", "?torch._C:_accelerator_setStream")
 RESIZE_STORAGE = _place(GPU, "torch._C:StorageBase.resize_")
 USE_STORAGE = _place(GPU, *(f"torch:UntypedStorage.{name}" for name in ("copy_", "fill_", "_write_file")))
-TO_HOST = _place(GPU, "torch:Tensor.cpu", "torch:Tensor.to")
+TO_HOST = _place(GPU, "torch._C:TensorBase.cpu", "torch._C:TensorBase.to")
 
 LAUNCH_COLLECTIVE = _place(COLLECTIVES, parallel.collectives)
 START_BATCH = _place(COLLECTIVES, *(f"{group}.{parallel.START_BATCH}" for group in parallel.GROUP_CLASSES))
@@ -183,7 +183,6 @@ class Patches:
     def __init__(self) -> None:
         self.attached = True
         self.undo = ExitStack()
-        self.originals: dict[object, Function] = {}  # A function mode is given a method's wrapper in its place.
 
     def close(self) -> None:
         self.attached = False
@@ -206,7 +205,6 @@ class Patches:
         never_compile(function, callees_too=False)
         wrapper = function if callable(original) else property(function)
         setattr(owner, name, wrapper)
-        self.originals[wrapper] = original
 
         @self.undo.callback
         def unwrap() -> None:

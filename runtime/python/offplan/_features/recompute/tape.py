@@ -130,10 +130,8 @@ class Tape(_torch.FunctionMode, features.Feature):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        known = None if torch.compiler.is_compiling() else patches.for_good.originals.get(func, func)
-        if known is None or known not in pure.FUNCTIONS or not self.is_wanted(args, kwargs):
+        if torch.compiler.is_compiling() or func not in pure.FUNCTIONS or not self.is_wanted(args, kwargs):
             return func(*args, **kwargs)
-        func = known
         if pure.draws(func, args, kwargs):  # No other thread may draw between the note of the state and the call.
             return _native.alone(partial(self.run, func, args, kwargs, True), False)
         return self.run(func, args, kwargs, False, True)
