@@ -85,7 +85,8 @@ def by_checkpointed_halves(model):
 
 
 @pytest.mark.parametrize(("prepare", "passes"), [(torch.compile, 1), (in_place, 4), (with_free_sizes, 1)])
-def test_a_model_compiled_whole_needs_room_for_one_kernel(stages, prepare, passes):
+def test_a_model_compiled_whole_needs_room_for_one_kernel(stages, monkeypatch, prepare, passes):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":0:0")  # Newer versions of PyTorch allocate one for each product.
     run = stages.compare(training(prepare, passes), timed_steps=1)
     assert_on_plan(run)
     assert run.peak <= run.stats["limit_bytes"] or DEVICE == "cpu"  # There the compiler itself sets the peak.

@@ -89,10 +89,12 @@ class Registry(_native.Ledger[Buffer]):
 
     def free_loose_names(self) -> Iterator[str]:
         """For parameters that belong to no model. One that replaces a dead one gets the name that a plan knows."""
-        for name in (f"parameter#{number}" for number in itertools.count(1)):
+
+        def is_free(name: str) -> bool:
             holder = self.by_name.get((PARAMETER, name))
-            if holder is None or holder.storage() is None:
-                yield name
+            return holder is None or holder.storage() is None
+
+        return filter(is_free, map("parameter#{}".format, itertools.count(1)))
 
     def forget_names(self, is_outdated: Callable[[str], bool]) -> None:
         for key in [key for key in self.by_name if is_outdated(key[1])]:

@@ -115,7 +115,7 @@ def instrument(module: ModuleType) -> None:
     function = getattr(names.get("call"), "__func__", names.get("call"))
     if not hasattr(function, "__code__") or wrappers.GRAPH in names or not Path(names["__file__"]).is_file():
         return
-    wrapper = wrappers.rewrite(Path(names["__file__"]).read_text(), names["__file__"])
+    wrapper = wrappers.rewrite(names)
     if wrapper is not None and function is not None and not function.__closure__:
         names[wrappers.GRAPH] = functools.partial(begin, wrapper)
         function.__code__ = wrapper.code

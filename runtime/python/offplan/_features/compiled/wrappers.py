@@ -7,7 +7,9 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CodeType
+from typing import Any
 
 GRAPH, PASS = "__offplan_graph__", "__offplan_pass__"
 # These look at no values.
@@ -30,19 +32,17 @@ class Launch:
     alive: dict[str, str] = field(default_factory=dict)  # After that, a variable for each allocation.
 
 
-def readers_in(module: ast.Module) -> dict[str, tuple[bool, ...]]:
+def readers_in(module: ast.Module, loaded: dict[str, Any]) -> dict[str, tuple[bool, ...]]:
     """For each kernel that Inductor has written, which arguments it only reads."""
     found = {}
     for node in module.body:
         match node:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(_, "cpp_pybinding"), [ast.List(types), *_])):
                 found[name] = tuple(str(ast.literal_eval(one)).startswith("const ") for one in types)
-            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(_, "triton"), [_, ast.Constant(str(text)), *_])):
-                head = re.search(r"^def \w+\((.*)\):$", text, re.MULTILINE)
-                mutated = re.search(r"'mutated_arg_names': \[(.*?)\]", text)
-                if head and mutated and FUSED_TRITON.match(name):
-                    names = head[1].split(", ")
-                    found[f"{name}.run"] = tuple(n.startswith("in_ptr") and f"'{n}'" not in mutated[1] for n in names)
+    for name, kernel in loaded.items():
+        if FUSED_TRITON.match(name) and hasattr(kernel, "mutated_arg_names"):
+            written = kernel.mutated_arg_names
+            found[f"{name}.run"] = tuple(n.startswith("in_ptr") and n not in written for n in kernel.fn.arg_names)
     return found
 
 
@@ -145,15 +145,16 @@ def insert(body: list[ast.stmt], before: dict[int, ast.stmt], after: dict[int, a
     body[:] = [one for old in body for one in (before.get(id(old)), old, after.get(id(old))) if one is not None]
 
 
-def rewrite(source: str, path: str) -> Wrapper | None:
-    """None for a file that is no wrapper."""
+def rewrite(loaded: dict[str, Any]) -> Wrapper | None:
+    """Takes a generated module's variables. None for one that is no wrapper."""
+    source = Path(path := loaded["__file__"]).read_text()
     kind = re.match(r"\s*# AOT ID: \['\w+?_(forward|backward|inference)'", source)
     module = ast.parse(source) if kind else ast.Module([], [])
     scopes = [module.body, *(node.body for node in module.body if isinstance(node, ast.ClassDef))]
     function = next((f for body in scopes for f in body if isinstance(f, ast.FunctionDef) and f.name == "call"), None)
     if kind is None or function is None:
         return None
-    flow, readers = Flow(function), readers_in(module)
+    flow, readers = Flow(function), readers_in(module, loaded)
     finished, before, after = flow.finished_by(kind[1] == "backward"), {}, {}
     for index, launch in enumerate(flow.launches):
         outputs = ", ".join(f"{position}: {name}" for position, name in finished.get(index, {}).items())
