@@ -9,7 +9,7 @@
 
 #define WINDOW 4 /* copies in flight each way, each with a slot of the block to itself */
 #define SLOTS (OFF_DIRECTIONS * WINDOW)
-#define MAX_SLOT_BYTES (16 * OFF_MIB)
+#define MAX_SLOT_BYTES (OFF_MAX_CALIBRATION_BYTES / (int64_t)SLOTS)
 #define MIN_VOLUME_BYTES (8 * OFF_MIB)
 #define MAX_VOLUME_BYTES OFF_GIB
 #ifndef MAX_PASS_S

@@ -4,6 +4,9 @@
 
 #include "runtime/devices/device.h"
 
+/* The most device memory that a measurement takes, whatever it is allowed. */
+#define OFF_MAX_CALIBRATION_BYTES (INT64_C(128) << 20)
+
 /* Measures every tier of the device, which it grows for the purpose. `volume_bytes`, the size of what a plan might
  * move, scales how much is copied. It takes at most `block_bytes` of device memory (1 MiB at least), and a few seconds.
  * Under a GPU a disk that cannot be used leaves that link zero. */

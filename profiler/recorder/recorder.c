@@ -3,6 +3,7 @@
 #include "profiler/recorder/state.h"
 
 #include "base/numbers.h"
+#include "profiler/links/calibrate.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -374,6 +375,7 @@ static void log_births(off_recorder *recorder) {
         buffer->hides_writes |= slot->hides_writes;
         recorder->slot_bytes += off_max(buffer->size_bytes - slot->size_bytes, 0);
         slot->size_bytes = off_max(slot->size_bytes, buffer->size_bytes);
+        recorder->largest_bytes = off_max(recorder->largest_bytes, buffer->size_bytes);
         if (buffer->kind == OFFRT_ACTIVATION)
             step->saved_bytes += step->ticks.items[step->ticks.count - 1].saved_bytes = buffer->size_bytes;
         if (buffer->kind == OFFRT_ACTIVATION || !recorder->joining)
@@ -457,6 +459,8 @@ static offrt_status move_buffers(off_recorder *recorder, const off_traced_tick *
                            (stage(recorder) == OFF_STAGE_DISCOVERY && recorder->phase == OFF_PHASE_UPDATE);
     int64_t slack_bytes = off_slack_bytes(rt->device->kind, recorder->room.growth_bytes, recorder->slot_bytes,
                                           (int64_t)recorder->trace.slots.count);
+    recorder->room.final_bytes =
+        recorder->findings->tier_count ? 0 : off_min(recorder->largest_bytes, OFF_MAX_CALIBRATION_BYTES);
     rt->linger_bytes = off_room_for(&recorder->room, tick, slack_bytes);
     rt->trail_bytes = rt->device->kind == OFF_DEVICE_CUDA ? recorder->room.limit_bytes / TRAILS_IN_LIMIT : 0;
     return offrt_tick(rt, tick->kind, label, recorder->uses.items, recorder->uses.count, err);

@@ -19,6 +19,7 @@ int64_t off_room_for(off_room *room, const off_traced_tick *tick, int64_t slack_
     if (seen->input_bytes && tick->input_bytes > seen->input_bytes)
         room->scale = fmax(room->scale, pow((double)tick->input_bytes / (double)seen->input_bytes, 2));
     *seen = (off_sighting){seen->round ? seen->round : room->round, off_max(seen->input_bytes, tick->input_bytes)};
-    double room_bytes = (double)(room->limit_bytes - slack_bytes) - (double)room->growth_bytes * room->scale;
+    double free_bytes = fmax((double)room->growth_bytes * room->scale, (double)room->final_bytes);
+    double room_bytes = (double)(room->limit_bytes - slack_bytes) - free_bytes;
     return seen->round < room->round && room_bytes > 0 ? (int64_t)room_bytes : 0;
 }

@@ -13,6 +13,7 @@ typedef struct off_sighting {
 typedef struct off_room {
     int64_t limit_bytes;               /* 0: there is none, and nothing stays */
     int64_t growth_bytes;              /* the most of any interval */
+    int64_t final_bytes;               /* what making the profile will take, after an interval */
     int64_t round;                     /* counts passes, steps and the calls of a script that does not train */
     double scale;                      /* how much more this round may take, going by its inputs */
     OFF_ARRAY(off_sighting) sightings; /* by label and kind */

@@ -44,7 +44,7 @@ struct off_recorder {
     bool interval_ended;                /* early, by a trial or a pause */
     int64_t start_bytes, managed_bytes; /* allocated, and in named buffers, when the interval began */
     int64_t freed_bytes;                /* of those, in buffers that lingered and have died since */
-    int64_t base_bytes, slot_bytes, plain_bytes;
+    int64_t base_bytes, slot_bytes, largest_bytes, plain_bytes;
 };
 
 static inline off_traced_step *off_current_step(off_recorder *recorder) {

@@ -14,10 +14,11 @@ int64_t off_guard_used_bytes(offrt *rt) {
         rt->client.memory(rt->client.user, &used_bytes, &peak_bytes);
     off_stats *stats = &rt->stats;
     stats->peak_bytes = off_max(stats->peak_bytes, peak_bytes);
+    /* The client's peak never falls, so it hides any lower one. What it has in use is an estimate from above. */
     if (peak_bytes > stats->excused_peak_bytes)
         stats->limited_peak_bytes = off_max(stats->limited_peak_bytes, peak_bytes);
-    else if (rt->clock > stats->excused_until) /* The client's peak never falls, so it hides any lower one. */
-        stats->limited_peak_bytes = off_max(stats->limited_peak_bytes, used_bytes);
+    else if (rt->clock > stats->excused_until)
+        stats->limited_peak_bytes = off_max(stats->limited_peak_bytes, off_min(used_bytes, peak_bytes));
     return used_bytes;
 }
 

@@ -75,8 +75,9 @@ static void shorten(block *cached, int64_t bytes) {
 
 /* By how much the cache must shrink before `wanted_bytes` more are mapped. */
 static int64_t surplus_bytes(int64_t wanted_bytes) {
-    int64_t room_bytes = heap.target_bytes ? heap.target_bytes - off_max(heap.least_base_bytes, heap.usage.base_bytes)
-                                           : heap.highest_bytes;
+    int64_t room_bytes = heap.target_bytes && heap.least_base_bytes ? INT64_MAX : heap.highest_bytes;
+    if (heap.target_bytes)
+        room_bytes = off_min(room_bytes, heap.target_bytes - off_max(heap.least_base_bytes, heap.usage.base_bytes));
     return off_min(heap.cached_bytes, heap.usage.allocated_bytes + heap.cached_bytes + wanted_bytes - room_bytes);
 }
 

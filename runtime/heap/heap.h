@@ -26,7 +26,8 @@ void off_heap_disown(void *block);
 bool off_heap_relocate(void *block, int64_t size_bytes, void *to);
 
 /* The cache is kept small enough for the process to stay within `target_bytes`, assuming that at least `base_bytes`
- * lie outside the heap. With a target of 0 the heap never holds more than was once allocated at the same time. */
+ * lie outside the heap. Either is 0 if it is not known, and then the heap also never holds more than was once allocated
+ * at the same time. */
 void off_heap_set_target(int64_t target_bytes, int64_t base_bytes);
 
 /* Empties the cache, and forgets how much was once allocated. */

@@ -94,6 +94,7 @@ def _child(script, settings, gpu, result, messages):
     os.dup2(messages.fileno(), 2)
     sys.stderr = open(2, "w", closefd=False)  # noqa: SIM115
     signal.alarm(TIMEOUT_S)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts its background jobs without it.
     atexit._clear()
     _shed_inheritance()
     if mock_gpu.PRESENT:

@@ -43,6 +43,24 @@ def test_limit_holds_from_the_start_and_the_kept_files_serve_the_other_commands(
     assert again.stats["steps_off_plan"] == 0
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("table_rows", "kept_mib"), [(1 << 16, 0), (256, 3)], ids=["links", "base"])
+def test_a_full_room_gives_way_to_measuring_the_links_and_to_a_growing_base(stages, table_rows, kept_mib):
+    """The measurement takes a block as large as the largest buffer."""
+
+    def script(see):
+        model, kept, steps = Net(layers=24, width=256), [], []
+        model.embed = torch.nn.Embedding(table_rows, 256).requires_grad_(False)
+        for block in model.blocks:
+            block.register_forward_hook(lambda *_: kept.append(b"x" * (kept_mib * MIB * (len(steps) == 2))))
+        train(lambda *_: None, model, after=steps.append, steps=4)
+
+    stages.auto(script, profile=str(stages.profile))
+    limit = stages.generate("min")["limit_bytes"] + 8 * MIB
+    run = stages.auto(script, limit)
+    assert run.peak <= limit < stages.generate("100%")["limit_bytes"], run.messages
+
+
 def test_recording_uses_the_room_and_finds_the_same_uses(stages):
     def clipped(see):
         model = Net()

@@ -19,7 +19,7 @@ static bool is_mapped(void *block) {
 
 static void large_blocks_are_counted_aligned_and_reused(void **state) {
     (void)state;
-    off_heap_set_target(OFF_GIB << 10, 0);
+    off_heap_set_target(OFF_GIB << 10, 1);
     off_heap_reset_peaks();
     void *small = take(OFF_HEAP_MIN_BYTES - 1), *large = take(3 * OFF_MIB);
     assert_int_equal((uintptr_t)large % (2 * OFF_MIB), 0);

@@ -7,6 +7,8 @@ import torch
 from offplan import _native
 from offplan._memory.devices import Budget, Device, say
 
+MARGIN_BYTES = 16 << 20  # For what the base of a recording gains between two ticks.
+
 
 class Cpu(Device):
     def __init__(self, budget: Budget | None) -> None:
@@ -29,10 +31,10 @@ class Cpu(Device):
         _native.heap_set_target(budget.peak - budget.slack + spare, budget.base)
 
     def set_room(self, limit: int) -> None:
-        """The base may yet grow by any amount, so the heap holds no more than was once allocated."""
+        """The base may yet grow by any amount, so it is not given."""
+        _native.heap_set_target(max(limit - MARGIN_BYTES, 0), 0)
         if self.budget is not None:
             self.budget, self.base = None, 0
-            _native.heap_set_target(0, 0)
             _native.heap_release()
 
     def memory(self) -> tuple[int, int]:
