@@ -30,6 +30,13 @@ bool off_buffer_alive(const off_step *step, const off_buffer *buffer, int32_t in
     return buffer->born < 0 || age(step, buffer, interval) < buffer->span;
 }
 
+bool off_buffer_awaits_use(const off_step *step, const off_buffer *buffer, int32_t interval) {
+    bool awaits = buffer->born < 0;
+    for (int32_t u = 0; !awaits && u < buffer->use_count; u++)
+        awaits = age(step, buffer, buffer->uses[u].last) >= age(step, buffer, interval);
+    return awaits;
+}
+
 off_repeats off_step_repeats(const off_step *step, off_repeat accumulation) {
     return accumulation.count ? (off_repeats){.items = {accumulation}, .count = 1} : step->cycles;
 }

@@ -210,6 +210,8 @@ int off_name_index(const char *const *names, int count, const char *name);
 const off_use *off_use_in(const off_buffer *buffer, int32_t interval);
 
 bool off_buffer_alive(const off_step *step, const off_buffer *buffer, int32_t interval);
+/* It outlives steps, or is used in this interval or a later one of its life. */
+bool off_buffer_awaits_use(const off_step *step, const off_buffer *buffer, int32_t interval);
 
 /* Checks every rule stated in this header, so that code behind a reader need not. */
 offrt_status off_step_validate(const off_step *step, offrt_error *err);

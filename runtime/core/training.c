@@ -100,7 +100,9 @@ static offrt_status bring_strays_back(offrt *rt, int32_t tick, offrt_error *err)
         offrt_buffer *buffer = rt->schedule.holders[slot];
         if (!buffer || rt->schedule.away[slot] || !off_buffer_alive(&rt->plan.step, &rt->plan.step.buffers[slot], tick))
             continue;
-        OFF_TRY(prefetch(rt, buffer, tick, err));
+        /* A copy would keep its buffer alive beyond the death that the plan counts on. */
+        if (off_buffer_awaits_use(&rt->plan.step, &rt->plan.step.buffers[slot], tick))
+            OFF_TRY(prefetch(rt, buffer, tick, err));
         if (rt->plan.tiers[slot] == OFF_NO_TIER && buffer->residency == OFF_RESIDENT && !rt->schedule.wary &&
             !buffer->keeps_home)
             off_drop_home(rt, buffer); /* It has none in the plan, so it is taking another buffer's room. */

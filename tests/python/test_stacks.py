@@ -47,7 +47,7 @@ def outcome(folder, *command):
 @pytest.mark.parametrize(
     ("launcher", "words", "share"),
     [
-        ([sys.executable], "qlora_trl.py --steps 4 --batch 1 --length 16 --rank 32", 0.8),
+        ([sys.executable], "qlora_trl.py --steps 4 --batch 1 --length 16 --rank 128", 0.8),
         ([ACCELERATE, "launch"], "diffusion_lora.py --steps 7 --sample-every 5 --size 8 --layers 8", 0.8),
         ([sys.executable], "train_lm.py --compile --layers 2 --width 1024 --batch 1 --length 128 --steps 4", 0.8),
     ],

@@ -547,6 +547,23 @@ static void a_lower_limit_is_enforced_below_the_earlier_peak(void **state) {
     trainer_finish(&r->plain);
 }
 
+static void strays_that_only_wait_to_die_stay_away(void **state) {
+    run *r = *state;
+    trainer *t = &r->planned;
+    start(r, "1G", NULL, false);
+    both(r, trainer_step, 1);
+    both(r, trainer_pass, 1);
+    assert_ok(offrt_tick(t->rt, OFFRT_TICK_ENTER, "unknown", NULL, 0, &t->err), t->err);
+    assert_ok(off_evict(t->rt, INT64_MAX, 0, &t->err), t->err);
+    assert_ok(offrt_tick(t->rt, OFFRT_TICK_STEP, "", NULL, 0, &t->err), t->err);
+    for (int layer = 0; layer < LAYERS; layer++) {
+        assert_non_null(t->tensors[OFFRT_PARAMETER][layer].aside);
+        assert_null(t->tensors[OFFRT_GRADIENT][layer].aside);
+    }
+    both(r, trainer_update, 1);
+    assert_same_results(r);
+}
+
 static void a_refused_plan_leaves_the_old_one_in_force(void **state) {
     run *r = *state;
     trainer *t = &r->planned;
@@ -670,6 +687,7 @@ int main(void) {
         ON_BOTH(the_timeline_starts_again_with_a_new_plan),
         ON(with_late_copies, homes_move_to_the_tiers_of_a_new_plan),
         ON(with_late_copies, a_lower_limit_is_enforced_below_the_earlier_peak),
+        ON(with_late_copies, strays_that_only_wait_to_die_stay_away),
         ON(on_cpu, a_refused_plan_leaves_the_old_one_in_force),
         ON(with_random_copies, inference_fetches_ahead_only_into_free_room),
         ON(with_late_copies, a_weight_that_no_tick_uses_comes_back_within_a_step),
