@@ -46,7 +46,7 @@ def example(name, output, *flags):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--checkpointing", "--lora", *(pytest.param(f, marks=pytest.mark.slow) for f in ("", "--lora --checkpointing"))],
+    ["--checkpointing", *(pytest.param(f, marks=pytest.mark.slow) for f in ("", "--lora", "--lora --checkpointing"))],
 )
 def test_trainer(stages, flags):
     run = stages.compare(example("hf_trainer.py", stages.folder / "model", *flags.split()), 0.1, timed_steps=1)
