@@ -6,8 +6,8 @@
 
 int32_t off_last_gradient_tick(const off_step *step, const off_buffer *gradient, int32_t update_tick) {
     int32_t found = 0;
-    for (const off_use *use = gradient->uses; use < gradient->uses + gradient->use_count; use++)
-        for (int32_t t = use->first; t <= use->last && t < update_tick; t++)
+    for (int32_t u = 0; u < gradient->use_count; u++)
+        for (int32_t t = gradient->uses[u].first; t <= gradient->uses[u].last && t < update_tick; t++)
             found = step->ticks[t].kind == OFFRT_TICK_GRADIENT ? t : found;
     return found;
 }
@@ -16,9 +16,11 @@ int32_t off_last_gradient_tick(const off_step *step, const off_buffer *gradient,
 static bool can_be_early(const off_step *step, const off_buffer *buffer, int32_t gradient_tick, int32_t update_tick) {
     if (buffer->kind == OFFRT_GRADIENT)
         return off_buffer_alive(step, buffer, gradient_tick) && off_buffer_alive(step, buffer, update_tick);
-    for (const off_use *use = buffer->uses; use < buffer->uses + buffer->use_count; use++)
+    for (int32_t u = 0; u < buffer->use_count; u++) {
+        const off_use *use = &buffer->uses[u];
         if (use->first < update_tick && (use->writes || use->last > gradient_tick))
             return false;
+    }
     return buffer->born < 0;
 }
 

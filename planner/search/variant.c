@@ -37,9 +37,11 @@ static void time_recipes(builder *b) {
     for (int32_t i = b->count - 1; i >= 0; i--) {
         int32_t tick = b->run_at[b->order[i].item];
         const off_recipe *recipe = &b->step->buffers[b->order[i].item].recipe;
-        for (const int32_t *source = recipe->sources; source < recipe->sources + recipe->source_count; source++)
-            if (b->chosen[*source] && tick > original->gaps[original->recipe_gaps[*source]].first)
-                b->run_at[*source] = (int32_t)off_min(b->run_at[*source], tick);
+        for (int32_t s = 0; s < recipe->source_count; s++) {
+            int32_t source = recipe->sources[s];
+            if (b->chosen[source] && tick > original->gaps[original->recipe_gaps[source]].first)
+                b->run_at[source] = (int32_t)off_min(b->run_at[source], tick);
+        }
         b->variant->first_tick[tick + 1]++;
     }
     for (int32_t t = 0; t < b->step->tick_count; t++)
