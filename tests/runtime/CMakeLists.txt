@@ -1,8 +1,9 @@
-add_library(off_trainer STATIC trainer.c)
+add_library(off_trainer STATIC pair.c trainer.c)
 target_link_libraries(off_trainer PUBLIC off_recorder off_planner off_test_cuda PkgConfig::CMOCKA)
 
 off_test(test_heap off_heap)
 off_test(test_homes off_runtime)
+off_test(test_plan_changes off_trainer)
 off_test(test_recorder off_trainer)
 off_test(test_runtime off_trainer)
 off_test(test_sleep off_trainer)
