@@ -108,7 +108,8 @@ def test_a_recording_lists_the_candidates_with_a_speed(profile, name, way, value
 
 
 def test_auto_hands_the_state_of_its_first_steps_to_the_host(stages):
-    outcome = stages.auto(as_script(scripts.ordinary), "min", "--host-update", "--set", "early=false")
+    with mock.patch.object(_native, "host_calibrate", return_value=1e13):  # A busy host would be given nothing.
+        outcome = stages.auto(as_script(scripts.ordinary), "min", "--host-update", "--set", "early=false")
     result = outcome.notes["result"]
     assert_close(result.values, plainly(scripts.ordinary).values)
     assert result.notes["on_host"][0] == 0 < result.notes["on_host"][-1]
