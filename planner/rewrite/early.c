@@ -64,10 +64,33 @@ offrt_status off_early_init(off_early *early, const off_profile *profile, off_po
     return OFFRT_OK;
 }
 
-static void move_work(const off_early_slice *slice, int32_t update_tick, off_profile *out) {
+offrt_status off_early_join(off_early *early, int64_t most_bytes, off_pool *pool, bool *joined, offrt_error *err) {
+    off_ranked *order;
+    int32_t count = 0, ticks = early->original->step.tick_count, last_tick = 0;
+    if (!OFF_TAKE(pool, order, ticks))
+        return off_no_memory(err);
+    for (int32_t t = 0; t < ticks; t++)
+        if (early->slices[t].chosen)
+            order[count++] = (off_ranked){-early->slices[t].gradient_tick, t};
+    off_sort_ranked(order, count);
+    int64_t bytes = 0;
+    *joined = false;
+    for (int32_t i = 0; i < count; i++) {
+        off_early_slice *slice = &early->slices[order[i].item];
+        bool waits = last_tick && last_tick < order[i].item && bytes + slice->bytes <= most_bytes;
+        *joined |= waits;
+        bytes = (waits ? bytes : 0) + slice->bytes;
+        last_tick = slice->gradient_tick = waits ? last_tick : slice->gradient_tick;
+    }
+    return OFFRT_OK;
+}
+
+/* `shared_bytes` are the temporaries of the slices in the same call. */
+static void move_work(const off_early_slice *slice, int32_t update_tick, int64_t *shared_bytes, off_profile *out) {
     off_tick *tick = &out->step.ticks[slice->gradient_tick];
     off_interval *from = &out->intervals[update_tick], *to = &out->intervals[slice->gradient_tick];
-    int64_t more_bytes = off_max(out->step.ticks[update_tick].growth_bytes - tick->growth_bytes, 0);
+    *shared_bytes += out->step.ticks[update_tick].growth_bytes;
+    int64_t more_bytes = off_max(*shared_bytes - tick->growth_bytes, 0);
     tick->growth_bytes += more_bytes;
     tick->unmanaged_bytes += more_bytes;
     to->compute_s += from->compute_s;
@@ -109,30 +132,49 @@ static void move_uses(const off_early_slice *slice, int32_t update_tick, off_buf
 }
 
 offrt_status off_early_apply(const off_early *early, off_pool *pool, off_profile *out, offrt_error *err) {
-    if (!off_copy_for_rewrite(early->original, pool, out))
+    int64_t *shared_bytes;
+    if (!off_copy_for_rewrite(early->original, pool, out) || !OFF_TAKE(pool, shared_bytes, out->step.tick_count))
         return off_no_memory(err);
     for (int32_t t = 0; t < out->step.tick_count; t++)
         if (early->slices[t].chosen)
-            move_work(&early->slices[t], t, out);
+            move_work(&early->slices[t], t, &shared_bytes[early->slices[t].gradient_tick], out);
     for (int32_t b = 0; b < out->step.buffer_count && !pool->failed; b++)
         if (early->slices[early->slice_of[b]].chosen)
             move_uses(&early->slices[early->slice_of[b]], early->slice_of[b], &out->step.buffers[b], out, pool);
     return pool->failed ? off_no_memory(err) : OFFRT_OK;
 }
 
+/* Ticks are counted from the end, which a plan's folded passes all come before. */
+static void follow_plan(const off_plan *plan, const off_buffer *planned, off_early *early, int32_t update_tick) {
+    const off_step *step = &early->original->step;
+    off_early_slice *slice = &early->slices[update_tick];
+    int32_t tick = step->tick_count - (plan->step.tick_count - planned->early_tick);
+    slice->chosen = slice->gradient_tick;
+    if (slice->chosen && tick > slice->gradient_tick && tick < update_tick)
+        slice->gradient_tick = tick;
+}
+
 offrt_status off_early_as_planned(const off_plan *plan, const off_profile *profile, off_pool *pool, off_profile *out,
                                   offrt_error *err) {
     off_early early;
-    off_names planned = {0};
-    offrt_status status = off_early_init(&early, profile, pool, err);
-    for (const off_buffer *b = plan->step.buffers; !status && b < plan->step.buffers + plan->step.buffer_count; b++)
-        if (b->early_tick && b->kind == OFFRT_PARAMETER && off_names_add(&planned, b->name) < 0)
+    off_names names = {0};
+    int32_t *planned; /* by name */
+    offrt_status status = OFF_TAKE(pool, planned, plan->step.buffer_count) ? off_early_init(&early, profile, pool, err)
+                                                                           : off_no_memory(err);
+    for (int32_t b = 0; !status && b < plan->step.buffer_count; b++) {
+        if (!plan->step.buffers[b].early_tick || plan->step.buffers[b].kind != OFFRT_PARAMETER)
+            continue;
+        int32_t name = off_names_add(&names, plan->step.buffers[b].name);
+        if (name < 0)
             status = off_no_memory(err);
-    for (int32_t c = 0; !status && c < profile->early_count; c++) {
-        off_early_slice *slice = &early.slices[profile->early_candidates[c].tick];
-        const char *name = profile->step.buffers[profile->early_candidates[c].buffer].name;
-        slice->chosen |= slice->gradient_tick && off_names_find(&planned, name) >= 0;
+        else
+            planned[name] = b;
     }
-    off_names_free(&planned);
+    for (int32_t c = 0; !status && c < profile->early_count; c++) {
+        int32_t name = off_names_find(&names, profile->step.buffers[profile->early_candidates[c].buffer].name);
+        if (name >= 0)
+            follow_plan(plan, &plan->step.buffers[planned[name]], &early, profile->early_candidates[c].tick);
+    }
+    off_names_free(&names);
     return status ? status : off_early_apply(&early, pool, out, err);
 }

@@ -9,7 +9,7 @@
 
 /* The candidates at one update tick. */
 typedef struct off_early_slice {
-    int32_t gradient_tick; /* the last of theirs; 0 if they cannot be updated there */
+    int32_t gradient_tick; /* the last of theirs, or of a slice that they wait for; 0 if they cannot be early */
     int64_t bytes;         /* of parameters and state */
     bool clipped, chosen;
 } off_early_slice;
@@ -28,10 +28,14 @@ int32_t off_last_gradient_tick(const off_step *step, const off_buffer *gradient,
 /* Finds the slices, with none chosen. */
 offrt_status off_early_init(off_early *early, const off_profile *profile, off_pool *pool, offrt_error *err);
 
+/* Has chosen slices wait for one another, up to so many bytes together, so that one call of the optimizer serves them.
+ * `*joined` says whether any do. */
+offrt_status off_early_join(off_early *early, int64_t most_bytes, off_pool *pool, bool *joined, offrt_error *err);
+
 /* Makes the profile in which the chosen slices are early. */
 offrt_status off_early_apply(const off_early *early, off_pool *pool, off_profile *out, offrt_error *err);
 
-/* Both of those, with the plan's choice. */
+/* All of that, with the plan's choices. */
 offrt_status off_early_as_planned(const off_plan *plan, const off_profile *profile, off_pool *pool, off_profile *out,
                                   offrt_error *err);
 

@@ -10,6 +10,10 @@
 /* Second homes, and a step that is slower when the script defeats them, are worth only a step this much shorter. */
 #define LEAST_GAIN 0.03
 #define HOME_GROWTH (4.0 / 3)
+/* Under a GPU each call of the optimizer costs the host more than its tensors do. So slices share calls, up to this
+ * share of the limit, if that lengthens the step by no more than this. */
+#define JOINED_SHARE (1.0 / 16)
+#define JOINING_COST 0.01
 
 typedef struct choice {
     off_plan_once once;
@@ -17,39 +21,60 @@ typedef struct choice {
     const off_plan *ordinary;
     off_early early;
     off_plan best;
-    double lower_bound_s;
+    double best_share, lower_bound_s;
 } choice;
 
 static double cost_of(const off_plan *plan) {
     return plan->step.tick_count ? plan->predicted_step_s + plan->burden_s : INFINITY;
 }
 
-/* A share for which there is no plan is passed over. */
-static offrt_status try_share(choice *c, double share, offrt_error *err) {
+/* False if it comes to no slice. */
+static bool choose(choice *c, double share) {
     double owed_bytes = 0;
     bool any = false;
     for (int32_t t = 0; t < c->early.original->step.tick_count; t++) {
         off_early_slice *slice = &c->early.slices[t];
         any |= slice->chosen = slice->gradient_tick && off_takes_share(share, slice->bytes, &owed_bytes);
     }
+    return any;
+}
+
+/* The plan for the chosen slices becomes the best if it costs less than `most_s`. There may be none. */
+static offrt_status try_chosen(choice *c, double most_s, offrt_error *err) {
     off_pool pool = {0};
     off_profile profile;
     off_plan plan = {0};
     offrt_error fault;
-    offrt_status status = any ? off_early_apply(&c->early, &pool, &profile, &fault) : OFFRT_OVER_LIMIT;
+    offrt_status status = off_early_apply(&c->early, &pool, &profile, &fault);
     if (!status)
         status = c->once(c->context, &profile, c->ordinary->host_limit_bytes, &plan, &fault);
     off_pool_free(&pool);
     if (status)
         return status == OFFRT_OVER_LIMIT ? OFFRT_OK : off_fail(err, status, "%s", fault.message);
     c->lower_bound_s = fmin(c->lower_bound_s, plan.lower_bound_s);
-    if (cost_of(&plan) < cost_of(&c->best)) {
+    if (cost_of(&plan) < most_s) {
         off_plan loser = c->best;
         c->best = plan;
         plan = loser;
     }
     off_plan_free(&plan);
     return OFFRT_OK;
+}
+
+static offrt_status try_share(choice *c, double share, offrt_error *err) {
+    double before_s = cost_of(&c->best);
+    if (choose(c, share))
+        OFF_TRY(try_chosen(c, before_s, err));
+    c->best_share = cost_of(&c->best) < before_s ? share : c->best_share;
+    return OFFRT_OK;
+}
+
+static offrt_status try_joined(choice *c, off_pool *pool, offrt_error *err) {
+    bool joined = false;
+    if (c->ordinary->step.device == OFF_DEVICE_CUDA && choose(c, c->best_share))
+        OFF_TRY(
+            off_early_join(&c->early, (int64_t)(JOINED_SHARE * (double)c->ordinary->limit_bytes), pool, &joined, err));
+    return joined ? try_chosen(c, (1 + JOINING_COST) * cost_of(&c->best), err) : OFFRT_OK;
 }
 
 /* An early slice needs a second home for its state, and two for its weights, which may have had none. */
@@ -102,7 +127,10 @@ offrt_status off_early_plan(const off_profile *profile, off_plan_once once, void
     offrt_status status = off_early_init(&c.early, profile, &pool, err);
     if (!status)
         status = is_open ? try_shares(&c, err) : try_share(&c, share, err);
-    if (!status && c.best.step.tick_count && (!is_open || cost_of(&c.best) < (1 - LEAST_GAIN) * cost_of(plan)))
+    bool wins = c.best.step.tick_count && (!is_open || cost_of(&c.best) < (1 - LEAST_GAIN) * cost_of(plan));
+    if (!status && wins)
+        status = try_joined(&c, &pool, err);
+    if (!status && wins)
         status = adopt_best(&c, plan, err);
     plan->lower_bound_s = c.lower_bound_s;
     off_plan_free(&c.best);

@@ -176,6 +176,7 @@ void off_schedule(off_scheduler *scheduler, off_moves *moves, int64_t limit_byte
     off_release_promptly(s);
     off_prune(s, moves, limit_bytes);
     /* What is left is slack against slow links. */
+    s->limit_bytes -= manner.spare_bytes;
     take_room(s, OFF_IN);
     take_room(s, OFF_OUT);
     if (manner.stores_yield)

@@ -29,6 +29,7 @@ typedef struct off_manner {
     /* Where a link is slower in both directions at once, stores that can wait stay out of the way of late fetches.
      * This takes about three times as long to schedule. */
     bool stores_yield;
+    int64_t spare_bytes; /* of the limit, which only a copy that would otherwise be late may use */
 } off_manner;
 
 /* Times moves that meet the limit when stretched, and drops those that turn out to be needless. */

@@ -19,6 +19,7 @@
 #define LEVELS 12
 #define SPARING_OPENINGS 2
 #define SPARING_COST 0.02
+#define PARTLY_SPARING_COST 0.005
 
 typedef struct opening {
     double booking_slowdown; /* 0: no booking */
@@ -144,7 +145,7 @@ void off_search_open(off_search *search, int number) {
         off_moves_copy(&s->trial, &s->leanest, s->problem);
     if (!selected || how->booking_slowdown == 0)
         off_prune(&s->scheduler, &s->trial, s->limit_bytes - selection.headroom_bytes);
-    judge(s, s->limit_bytes, (off_manner){how->slowdown, number >= OFF_OPENINGS});
+    judge(s, s->limit_bytes, (off_manner){how->slowdown, number >= OFF_OPENINGS, 0});
 }
 
 static void try_hints(off_search *s, const int8_t *tier_hints, double headroom, off_manner manner) {
@@ -183,6 +184,11 @@ void off_search_spare(off_search *search, int64_t spare_bytes) {
     s->limit_bytes += spare_bytes;
     if (s->best_step_s <= before.best_step_s * (1 + SPARING_COST))
         return;
+    s->best_score = s->best_step_s = INFINITY;
+    off_moves_copy(&s->trial, &s->leanest, s->problem);
+    judge(s, s->limit_bytes, (off_manner){before.best_manner.slowdown, before.best_manner.stores_yield, spare_bytes});
+    if (s->best_step_s <= before.best_step_s * (1 + PARTLY_SPARING_COST))
+        return;
     off_moves_copy(&s->best, &s->leanest, s->problem);
     s->best_score = before.best_score;
     s->best_step_s = before.best_step_s;
@@ -206,7 +212,7 @@ static void schedule_demands(off_search *s, int64_t limit_bytes) {
     for (int variant = 0; variant < 3; variant++) {
         if (!select_trial(s, &demanded))
             off_moves_copy(&s->trial, &s->leanest, s->problem);
-        judge(s, limit_bytes, (off_manner){variant == 1 ? SLOW_LINKS : 1, variant == 2});
+        judge(s, limit_bytes, (off_manner){variant == 1 ? SLOW_LINKS : 1, variant == 2, 0});
     }
 }
 

@@ -42,7 +42,8 @@ void off_search_open(off_search *search, int opening);
 /* Starts from the best moves of a search in which slightly different activations are recomputed. */
 void off_search_adopt(off_search *search, const off_search *other);
 
-/* Comes last. Leaves this much of the limit unused, if that makes the step at most 2% longer. */
+/* Comes last. Leaves this much of the limit unused, if that makes the step at most 2% longer. Failing that, it does so
+ * wherever the copies have no need of it, for at most 0.5%. */
 void off_search_spare(off_search *search, int64_t spare_bytes);
 
 /* Varies the best moves, which must exist. */

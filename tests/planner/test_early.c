@@ -71,6 +71,55 @@ static void a_weight_that_is_used_after_its_gradient_is_not_early(void **state) 
     off_plan_free(&plan);
 }
 
+static int32_t call_count(const off_plan *plan) {
+    int32_t count = 0;
+    for (int32_t t = 1; t < plan->step.tick_count; t++) {
+        int32_t b = 0;
+        while (b < plan->step.buffer_count && plan->step.buffers[b].early_tick != t)
+            b++;
+        count += b < plan->step.buffer_count;
+    }
+    return count;
+}
+
+/* A layer's weight and state take 2 GiB, so three are within a sixteenth of the limit. */
+static void slices_share_calls_under_a_gpu_where_there_is_room(void **state) {
+    (void)state;
+    for (int32_t passes = 1; passes <= 5; passes += 4)
+        for (int on_gpu = 0; on_gpu < 2; on_gpu++) {
+            off_profile_free(&profile);
+            profile = checkpointed_profile(on_gpu ? OFF_DEVICE_CUDA : OFF_DEVICE_CPU, 12, passes, 0);
+            set_link(&profile, on_gpu ? OFF_TIER_HOST : OFF_TIER_DISK, 1000.0 * OFF_GIB, 1000.0 * OFF_GIB, 1);
+            off_plan plan = must_plan(&profile, OPTIONS(.limit = "100GiB", .policy = "all.lua"));
+            assert_true(early_count(&plan) == 12 && (plan.repeat_count > 0) == (passes > 1));
+            assert_int_equal(call_count(&plan), on_gpu ? 4 : 12);
+            off_plan_free(&plan);
+        }
+}
+
+static void slices_do_not_wait_where_memory_is_short(void **state) {
+    (void)state;
+    for (int64_t room_gib = 6; room_gib <= 9; room_gib += 3) { /* Three slices need nine, with their gradients. */
+        profile.step.base_bytes = (100 - room_gib) * OFF_GIB;
+        off_plan plan = must_plan(&profile, OPTIONS(.limit = "100GiB", .policy = "all.lua"));
+        assert_int_equal(call_count(&plan), 12);
+        off_plan_free(&plan);
+    }
+}
+
+static void a_shared_call_has_room_for_the_temporaries_of_all_its_slices(void **state) {
+    (void)state;
+    set_link(&profile, OFF_TIER_HOST, 1000.0 * OFF_GIB, 1000.0 * OFF_GIB, 1);
+    for (int32_t c = 0; c < profile.early_count; c++) {
+        off_tick *update = &profile.step.ticks[profile.early_candidates[c].tick];
+        update->growth_bytes = update->unmanaged_bytes = 100 * OFF_MIB;
+    }
+    off_plan plan = must_plan(&profile, OPTIONS(.limit = "100GiB", .policy = "all.lua"));
+    int32_t tick = plan.step.buffers[find_buffer(&plan.step, OFFRT_PARAMETER, "11")].early_tick;
+    assert_int_equal(plan.step.ticks[tick].unmanaged_bytes, 300 * OFF_MIB);
+    off_plan_free(&plan);
+}
+
 static void assert_refused(const off_plan *plan, const char *cause) {
     offrt_error err;
     assert_int_not_equal(off_plan_check(plan, &err), OFFRT_OK);
@@ -108,6 +157,9 @@ int main(void) {
         WITH_PROFILE(nothing_is_early_where_the_state_fits),
         WITH_PROFILE(second_homes_count_against_the_host_limit),
         WITH_PROFILE(a_weight_that_is_used_after_its_gradient_is_not_early),
+        WITH_PROFILE(slices_share_calls_under_a_gpu_where_there_is_room),
+        WITH_PROFILE(slices_do_not_wait_where_memory_is_short),
+        WITH_PROFILE(a_shared_call_has_room_for_the_temporaries_of_all_its_slices),
         WITH_PROFILE(the_check_needs_the_old_values_at_home_and_a_sound_fallback),
         WITH_PROFILE(a_policy_gives_a_flag_or_a_share),
     };

@@ -41,6 +41,30 @@ static void copies_start_early_and_memory_is_given_up_only_where_needed(void **s
     }
 }
 
+/* The hump takes the whole limit, so the spare room cannot be had throughout. */
+static void a_gpus_heap_keeps_spare_room_until_a_fetch_is_due(void **state) {
+    (void)state;
+    for (int spares = 0; spares < 2; spares++) {
+        off_profile profile = new_profile(OFF_DEVICE_CUDA);
+        for (int t = 0; t < 12; t++)
+            add_tick(&profile, OFFRT_TICK_SAVE, 0, 1);
+        profile.step.slack_bytes = spares * OFF_GIB;
+        profile.step.ticks[3].unmanaged_bytes = OFF_GIB;
+        int32_t b = add_buffer(&profile, OFFRT_ACTIVATION, "saved", OFF_GIB, 0), fetched_at = 0;
+        add_use(&profile, b, 0, 0, true);
+        add_use(&profile, b, 11, 11, false);
+        finish_profile(&profile);
+        off_plan plan = must_plan(&profile, LIMIT(spares ? "2GiB" : "1GiB"));
+        for (int32_t t = 0; t < plan.step.tick_count; t++)
+            for (int32_t a = plan.first_action[t]; a < plan.first_action[t + 1]; a++)
+                fetched_at = plan.actions[a].kind == OFF_FETCH ? t : fetched_at;
+        assert_in_range(fetched_at, spares ? 9 : 4, spares ? 10 : 4);
+        assert_true(plan.predicted_step_s < 12.06);
+        off_plan_free(&plan);
+        off_profile_free(&profile);
+    }
+}
+
 static void unused_buffers_go_first_and_tiny_ones_never(void **state) {
     (void)state;
     off_profile profile = one_hump(OFF_GIB);
@@ -322,6 +346,7 @@ static void ten_thousand_buffers_plan_near_the_bound(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(copies_start_early_and_memory_is_given_up_only_where_needed),
+        cmocka_unit_test(a_gpus_heap_keeps_spare_room_until_a_fetch_is_due),
         cmocka_unit_test(unused_buffers_go_first_and_tiny_ones_never),
         cmocka_unit_test(nothing_moves_where_everything_fits),
         cmocka_unit_test(half_the_memory_costs_a_small_gpt_no_stall),

@@ -1,12 +1,15 @@
 """Updates that run during backward, and that `step` commits only if nothing has changed since."""
 
 import functools
+import json
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from harness import DEVICE, FORCED, MIB, Stages, assert_on_plan, execute
 from models import STEPS, Net, batch, train
+from offplan._step import ticks
 from torch import nn, optim
 
 pytestmark = pytest.mark.any_device
@@ -44,6 +47,22 @@ OPTIMIZERS = {
 def test_every_update_is_committed(stages, name):
     stages.gpu["overtaking"] = 1
     run = stages.compare_forced(trained_by(OPTIMIZERS[name]), timed_steps=1)
+    assert (run.stats["early_updates"], run.stats["early_updates_missed"]) == (ALL, 0)
+    assert_on_plan(run)
+    assert run.peak <= run.stats["limit_bytes"]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["fused AdamW", "foreach Adam"])
+def test_slices_that_share_a_call_are_exact_and_within_the_limit(stages, name):
+    script = trained_by(OPTIMIZERS[name])
+    with mock.patch.object(ticks, "GPU_SLICE_BYTES", MIB):
+        stages.record(script, 1)
+        stages.generate("200%", *FORCED)
+        run = stages.run(script)
+    calls = {buffer.get("early_tick") for buffer in json.loads(stages.plan.read_text())["buffers"]} - {None}
+    assert len(calls) < stages.query("SELECT count(DISTINCT tick) FROM early_candidates")[0][0]
+    assert run.seen == execute(script).seen
     assert (run.stats["early_updates"], run.stats["early_updates_missed"]) == (ALL, 0)
     assert_on_plan(run)
     assert run.peak <= run.stats["limit_bytes"]
