@@ -6,6 +6,7 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from offplan import _torch
 from offplan._memory import numbers
 from offplan._memory.buffers import Buffer
 from offplan._step.features import Update
-from offplan._step.optimizers import can_slice, members_of, state_of, tensors_of
+from offplan._step.optimizers import can_slice, family_of, members_of, state_of
 from offplan._step.ticks import Ticker
 from offplan._torch import ranks, settings
 
@@ -42,12 +43,12 @@ def jobs_of(update: Update, ticker: Ticker) -> dict[Buffer, Job]:
     if ranks.has_process_group() or any(getattr(optimizer, name, None) is not None for name in SCALER_ATTRIBUTES):
         return {}
     members = members_of(optimizer)
-    keys = [list(filter(None, map(_torch.storage_key, tensors_of(optimizer, [p])))) for _, p in members]
-    counts = Counter(key for own in keys for key in own)
+    keys = [tuple(map(_torch.storage_key, family_of(optimizer, p))) for _, p in members]
+    shared = {key for key, count in Counter(chain.from_iterable(keys)).items() if key and count > 1}
     return {
         buffer: Job(update, group, parameter)
         for (group, parameter), own in zip(members, keys, strict=True)
-        if (buffer := ticker.buffers.find(parameter)) is not None and all(counts[key] == 1 for key in own)
+        if (buffer := ticker.buffers.find(parameter)) is not None and shared.isdisjoint(own)
     }
 
 
@@ -102,7 +103,8 @@ class Inputs:
         except UnknownError:
             return None
         is_alone = _torch.gradient_hook_count(parameter) <= 1
-        objects = [id(value) for value in (optimizer, parameter, *state.values()) if not isinstance(value, Number)]
+        held = (value for value in state.values() if isinstance(value, Tensor) or not isinstance(value, Number))
+        objects = list(map(id, (optimizer, parameter, *held)))
         return (objects, self.conditions, self.groups[id(group)], list(state), own) if is_alone else None
 
 

@@ -49,8 +49,12 @@ def state_by_path(optimizer: Optimizer, parameter: Tensor) -> list[tuple[Any, An
     return found
 
 
+def family_of(optimizer: Optimizer, parameter: Tensor) -> tuple[Any, ...]:
+    return parameter, parameter.grad, *_torch.unwrapped(state_of(optimizer, parameter).values())
+
+
 def tensors_of(optimizer: Optimizer, parameters: list[Tensor]) -> list[Any]:
-    return [tensor for p in parameters for tensor in (p, p.grad, *_torch.unwrapped(state_of(optimizer, p).values()))]
+    return [tensor for parameter in parameters for tensor in family_of(optimizer, parameter)]
 
 
 def changed_by(optimizer: Optimizer, parameters: Iterable[Tensor]) -> list[Any]:

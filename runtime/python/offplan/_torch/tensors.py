@@ -150,9 +150,13 @@ def attached_tensors(weight: Tensor) -> dict[str, Tensor]:
 
 def unwrapped(values: Iterable[Any]) -> list[Any]:
     """With the tensors that each one wraps in its place."""
-    return [
-        part for value in values for part in (isinstance(value, Tensor) and inner_tensors(value).values()) or (value,)
-    ]
+    found: list[Any] = []
+    for value in values:
+        if type(value) not in PLAIN_TYPES and isinstance(value, Tensor) and (inner := inner_tensors(value)):
+            found += inner.values()
+        else:
+            found.append(value)
+    return found
 
 
 def is_lent(storage: UntypedStorage) -> bool:

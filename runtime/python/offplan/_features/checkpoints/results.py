@@ -12,6 +12,7 @@ from offplan._memory.buffers import ACTIVATION, Buffer
 from offplan._step.ticks import Ticker
 
 ALIGNMENT = 64
+TINY_BYTES = 512  # A vector this small, such as attention's seed, is not worth moving.
 
 
 class Part(NamedTuple):
@@ -27,12 +28,13 @@ def layout_of(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def parts_of(values: tuple[Any, ...], where: torch.device) -> tuple[dict[int, Part], int]:
-    """The tensors on the device by their positions, and the size that they take together."""
+    """The first tensor and those that move with it, by their positions, and the size that they take together."""
     parts, end = {}, 0
     for position, value in enumerate(values):
-        if isinstance(value, Tensor) and value.device == where:
-            parts[position] = Part(end + -end % ALIGNMENT, value.untyped_storage().nbytes(), layout_of(value))
-            end = parts[position].start + parts[position].size
+        size = value.untyped_storage().nbytes() if isinstance(value, Tensor) and value.device == where else 0
+        if not position or size > TINY_BYTES or (size and value.dim() > 1):
+            parts[position] = Part(end + -end % ALIGNMENT, size, layout_of(value))
+            end = parts[position].start + size
     return parts, end
 
 
