@@ -16,7 +16,7 @@ from survivor import BETWEEN_KERNELS, Fault, survive
 OPTIONS = {
     "transfers": TRANSFERS_ONLY,
     "recipes": ("--policy", "recompute", "--set", "grain=all"),
-    "little host memory": (*TRANSFERS_ONLY, "--host-limit", "1MiB"),
+    "little host memory": (*TRANSFERS_ONLY, "--host-limit", "256KiB"),  # For two buffers at most.
 }
 # For each device, a plan with homes in the spill file.
 ON_DISK = ["transfers", pytest.param("little host memory", marks=[pytest.mark.cuda, pytest.mark.any_version])]
