@@ -1,6 +1,7 @@
 """The host does no work that the plan has no use for. These count calls; the benchmarks measure time."""
 
 import gc
+import subprocess
 from collections import Counter
 from unittest import mock
 
@@ -43,9 +44,14 @@ def counting(see):
 
 
 @pytest.fixture(scope="module")
-def runs(folder):
+def runs(build, folder):
+    """The counts depend on the plan, so that is made from fixed times."""
     stages = Stages(folder)
-    tight = stages.compare(counting)
+    stages.record(counting)
+    subprocess.run([build / "tests/host/fix_times", stages.profile, stages.profile, "1"], check=True)
+    stages.generate("min")
+    tight = stages.run(counting)
+    assert tight.seen == stages.execute(counting).seen
     stages.generate("100%")
     roomy = stages.run(counting)
     assert_on_plan(roomy)
