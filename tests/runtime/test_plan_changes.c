@@ -100,6 +100,7 @@ static void dropped_activations_outlive_their_plan(void **state) {
     replace_plan(r, "40%", NULL);
     both(r, trainer_backward, 1);
     both(r, trainer_update, 1);
+    r->planned.recomputes = r->plain.recomputes = false; /* The new plan does not know the recipes' reads. */
     assert_takes_up_plan(r);
     assert_same_results(r);
 }
