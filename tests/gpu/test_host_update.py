@@ -17,13 +17,14 @@ import mock_gpu
 import numpy as np
 import pytest
 import torch
-from harness import Stages, execute
+from harness import Stages, execute, fix_times
 from host_scripts import LAYERS, STEPS, WIDTH, Normalised
 from mock_gpu import LATE, RANDOM
 from models import Net, train
 from offplan import _native
 from offplan._features.host import memory
 from offplan._memory import gpu_state
+from offplan._session.auto.planner import Planner
 
 pytestmark = [pytest.mark.cuda, pytest.mark.any_version]
 
@@ -84,7 +85,7 @@ def plan(build, folder, profile):
     @functools.cache
     def generate(name, stride, options):
         stages = Stages(tempfile.mkdtemp(dir=folder))
-        subprocess.run([build / "tests/host/fix_times", profile(name), stages.profile, str(stride)], check=True)
+        fix_times(build, profile(name), stages.profile, stride)
         stages.generate("min", "--host-update", *options)
         buffers = json.loads(stages.plan.read_text())["buffers"]
         assert sum("host_tick" in buffer for buffer in buffers) == 2 * LAYERS // stride
@@ -107,8 +108,12 @@ def test_a_recording_lists_the_candidates_with_a_speed(profile, name, way, value
     assert sorted(rows) == [(f"{layer}.0.weight", way, value_bytes, 1) for layer in range(LAYERS)]
 
 
-def test_auto_hands_the_state_of_its_first_steps_to_the_host(stages):
-    with mock.patch.object(_native, "host_calibrate", return_value=1e13):  # A busy host would be given nothing.
+def test_auto_hands_the_state_of_its_first_steps_to_the_host(build, stages):
+    def generate(planner, profile, *args, original=Planner.generate):
+        fix_times(build, profile)  # With measured times the host may be given nothing.
+        return original(planner, profile, *args)
+
+    with mock.patch.object(Planner, "generate", generate):
         outcome = stages.auto(as_script(scripts.ordinary), "min", "--host-update", "--set", "early=false")
     result = outcome.notes["result"]
     assert_close(result.values, plainly(scripts.ordinary).values)

@@ -1,14 +1,13 @@
 """The host does no work that the plan has no use for. These count calls; the benchmarks measure time."""
 
 import gc
-import subprocess
 from collections import Counter
 from unittest import mock
 
 import offplan
 import pytest
 import torch
-from harness import Stages, assert_on_plan
+from harness import Stages, assert_on_plan, fix_times
 from models import Net, train
 from offplan._memory import buffers
 from offplan._step import norms, updates
@@ -48,10 +47,12 @@ def runs(build, folder):
     """The counts depend on the plan, so that is made from fixed times."""
     stages = Stages(folder)
     stages.record(counting)
-    subprocess.run([build / "tests/host/fix_times", stages.profile, stages.profile, "1"], check=True)
+    fix_times(build, stages.profile)
     stages.generate("min")
-    tight = stages.run(counting)
-    assert tight.seen == stages.execute(counting).seen
+    plain, tight = stages.execute(counting), stages.run(counting)
+    assert plain.seen
+    assert tight.seen == plain.seen
+    assert sum(tight.stats["stored_bytes"].values()) > 0, "nothing was offloaded"
     stages.generate("100%")
     roomy = stages.run(counting)
     assert_on_plan(roomy)

@@ -1,13 +1,13 @@
 """How often the host waits for the GPU in a steady step, with several streams and with updates on the host."""
 
 import json
-import subprocess
 from functools import partial
 
 import mock_gpu
 import pytest
 import torch
 from gpu_scripts import Training, on_stream, random_batch
+from harness import fix_times
 from torch import nn
 
 pytestmark = [pytest.mark.cuda, pytest.mark.any_version]
@@ -68,7 +68,7 @@ def updated_on_the_host(habit, see):
 def test_updates_on_the_host_wait_a_few_times_however_many_tensors(build, stages, habit):
     script = partial(updated_on_the_host, habit)
     stages.record(script, steps=1)
-    subprocess.run([build / "tests/host/fix_times", stages.profile, stages.profile, "1"], check=True)
+    fix_times(build, stages.profile)
     stages.generate("min", "--host-update")
     assert sum("host_tick" in buffer for buffer in json.loads(stages.plan.read_text())["buffers"]) == 2 * HOST_LAYERS
     assert 1 <= stages.run(script).notes["waits"] <= 7

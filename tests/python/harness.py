@@ -149,6 +149,11 @@ def execute(script, settings=None, fails=False, gpu=None, violates=False):
     return outcome
 
 
+def fix_times(build, profile, copy=None, stride=1):
+    """Makes a profile, or a copy of it, one whose plans are always the same. See tests/host/fix_times.c."""
+    subprocess.run([build / "tests/host/fix_times", profile, copy or profile, str(stride)], check=True)
+
+
 class Stages:
     """The three stages, with their files in `folder`."""
 

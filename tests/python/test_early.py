@@ -3,13 +3,11 @@
 import functools
 import json
 import sys
-from unittest import mock
 
 import pytest
 import torch
 from harness import DEVICE, FORCED, MIB, Stages, assert_on_plan, execute
 from models import STEPS, Net, batch, train
-from offplan._step import ticks
 from torch import nn, optim
 
 pytestmark = pytest.mark.any_device
@@ -56,10 +54,9 @@ def test_every_update_is_committed(stages, name):
 @pytest.mark.parametrize("name", ["fused AdamW", "foreach Adam"])
 def test_slices_that_share_a_call_are_exact_and_within_the_limit(stages, name):
     script = trained_by(OPTIMIZERS[name])
-    with mock.patch.object(ticks, "GPU_SLICE_BYTES", MIB):
-        stages.record(script, 1)
-        stages.generate("200%", *FORCED)
-        run = stages.run(script)
+    stages.record(script, 1)
+    stages.generate("200%", *FORCED)
+    run = stages.run(script)
     calls = {buffer.get("early_tick") for buffer in json.loads(stages.plan.read_text())["buffers"]} - {None}
     assert len(calls) < stages.query("SELECT count(DISTINCT tick) FROM early_candidates")[0][0]
     assert run.seen == execute(script).seen
